@@ -1,0 +1,1 @@
+//! The farm: takes requests, schedules them on workers and records them.
