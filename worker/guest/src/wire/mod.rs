@@ -1,0 +1,27 @@
+//! Many calls on one byte stream, each with its own flow control.
+//!
+//! The worker holds a [`Link`] and makes [`Call`]s; the guest answers them.
+
+mod call;
+mod endpoint;
+pub(crate) mod frame;
+#[allow(dead_code)]
+pub(crate) mod serve;
+#[cfg(test)]
+mod tests;
+
+pub use call::{Call, Event, Input, Link, Output};
+
+/// The id that frames use for the slot itself.
+pub const SLOT: u32 = 0;
+
+/// Why a call cannot go on.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("the guest's stream ended: {0}")]
+    Closed(String),
+    #[error("the call is over")]
+    Over,
+    #[error("the request takes {0} bytes, and the limit is {max}", max = frame::MAX_REQUEST)]
+    TooLarge(usize),
+}
