@@ -1,0 +1,5 @@
+//! A worker's session with its farm.
+
+mod dial;
+
+pub use dial::dial;
