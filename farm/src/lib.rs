@@ -1,1 +1,4 @@
 //! The farm: takes requests, schedules them on workers and records them.
+
+pub mod cli;
+pub mod config;

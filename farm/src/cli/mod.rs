@@ -1,0 +1,80 @@
+//! The command line: parses it, sets up logs, settings and the runtime, and runs one subcommand.
+
+use std::io::IsTerminal;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Context;
+use clap::{Parser, Subcommand};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use tracing_subscriber::EnvFilter;
+
+use crate::config::Config;
+
+#[derive(Parser)]
+#[command(name = "rollfarm", version, about)]
+struct Cli {
+    /// A TOML file of settings
+    #[arg(long, global = true, env = "ROLLFARM_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+impl Command {
+    async fn run(self, config: Config) -> anyhow::Result<ExitCode> {
+        drop(config);
+        match self {}
+    }
+
+    /// Daemons say what they are doing. Other commands keep the terminal for their results.
+    fn is_daemon(&self) -> bool {
+        false
+    }
+}
+
+/// The whole program.
+pub fn main() -> ExitCode {
+    run(Cli::parse()).unwrap_or_else(|error| {
+        eprintln!("rollfarm: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(cli: Cli) -> anyhow::Result<ExitCode> {
+    start_logs(cli.command.is_daemon())?;
+    raise_open_file_limit();
+    let config = Config::load(cli.config.as_deref())?;
+    let runtime = tokio::runtime::Runtime::new().context("cannot start threads")?;
+    let result = runtime.block_on(cli.command.run(config));
+    // Dropping the runtime would wait for any thread that is blocked on reading stdin.
+    runtime.shutdown_background();
+    result
+}
+
+fn start_logs(daemon: bool) -> anyhow::Result<()> {
+    let default = if daemon { "warn,rollfarm=info" } else { "error,rollfarm=warn" };
+    let filter = std::env::var("ROLLFARM_LOG").ok().filter(|filter| !filter.is_empty());
+    let filter = EnvFilter::try_new(filter.as_deref().unwrap_or(default))
+        .context("ROLLFARM_LOG is not a log filter, such as `rollfarm=debug`")?;
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    Ok(())
+}
+
+/// The usual soft limit of 1,024 runs out at a few hundred clients or slots.
+fn raise_open_file_limit() {
+    let raised = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    if let Err(error) = raised {
+        tracing::warn!("cannot raise the limit on open files: {error}");
+    }
+}
