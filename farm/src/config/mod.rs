@@ -27,6 +27,7 @@ pub struct Config {
     pub queue: Queue,
     pub limits: Limits,
     pub max_limits: MaxLimits,
+    pub records: crate::record::Config,
     /// The worker's sections, which stand in the same file.
     #[serde(skip)]
     pub worker: rollfarm_worker::config::Config,

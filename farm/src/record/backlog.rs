@@ -1,0 +1,157 @@
+//! The queue of sealed segments, the thread that works it off, and the back-pressure from it.
+
+use std::collections::VecDeque;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
+use tokio::sync::{oneshot, watch};
+
+use super::convert::Converter;
+use super::error::Error;
+
+/// How long a segment that could not be converted waits for its next try.
+const RETRY_AFTER: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Backlog {
+    /// Bounded by `max_bytes`, since whoever adds to it then waits for `room`.
+    jobs: Sender<Job>,
+    state: watch::Sender<State>,
+    max_bytes: u64,
+}
+
+#[derive(Default)]
+struct State {
+    bytes: u64,
+    journal_error: Option<Error>,
+    parquet_error: Option<Error>,
+}
+
+enum Job {
+    Convert { number: u64, size: u64 },
+    Flush(Done),
+    Finish(Done),
+}
+
+type Done = oneshot::Sender<Result<(), Error>>;
+
+impl Backlog {
+    /// The thread ends with `finish`, or when the last clone is dropped.
+    pub fn start(converter: Converter, max_bytes: u64) -> std::io::Result<Self> {
+        let (jobs, receiver) = channel::unbounded();
+        let state = watch::Sender::new(State::default());
+        let queue =
+            Queue { converter, segments: VecDeque::new(), state: state.clone(), retry_at: None };
+        thread::Builder::new().name("record-convert".into()).spawn(move || queue.run(&receiver))?;
+        Ok(Self { jobs, state, max_bytes })
+    }
+
+    pub fn push(&self, number: u64, size: u64) {
+        self.state.send_modify(|state| state.set_bytes(state.bytes + size));
+        // If the thread is gone, the segment waits on disk for the next start.
+        let _ = self.jobs.send(Job::Convert { number, size });
+    }
+
+    pub fn set_journal_error(&self, error: Option<&Error>) {
+        self.state.send_modify(|state| replace_error(&mut state.journal_error, error));
+    }
+
+    pub fn ready(&self) -> Result<(), Error> {
+        let state = self.state.borrow();
+        let stuck = state.parquet_error.as_ref().filter(|_| state.bytes > self.max_bytes);
+        state.journal_error.as_ref().or(stuck).cloned().map_or(Ok(()), Err)
+    }
+
+    /// Waits until the backlog is within its bound. One that is stuck is `ready`'s to report.
+    pub async fn room(&self) {
+        let passable =
+            |state: &State| state.bytes <= self.max_bytes || state.parquet_error.is_some();
+        if !passable(&self.state.borrow()) {
+            let _ = self.state.subscribe().wait_for(passable).await;
+        }
+    }
+
+    /// Returns once every segment pushed so far is in Parquet.
+    pub async fn flush(&self) -> Result<(), Error> {
+        self.ask(Job::Flush).await
+    }
+
+    /// Flushes, ends the episodes that are still open, and removes the journal.
+    pub async fn finish(&self) -> Result<(), Error> {
+        self.ask(Job::Finish).await
+    }
+
+    async fn ask(&self, job: fn(Done) -> Job) -> Result<(), Error> {
+        let (done, answer) = oneshot::channel();
+        self.jobs.send(job(done)).map_err(|_| Error::Closed)?;
+        answer.await.map_err(|_| Error::Closed)?
+    }
+}
+
+impl State {
+    fn set_bytes(&mut self, bytes: u64) {
+        self.bytes = bytes;
+        metrics::gauge!("rollfarm_record_backlog_bytes").set(bytes as f64);
+    }
+}
+
+/// Logs only the changes, however often a write is tried.
+fn replace_error(slot: &mut Option<Error>, error: Option<&Error>) {
+    match (&slot, error) {
+        (None, Some(error)) => tracing::error!("{error}"),
+        (Some(_), None) => tracing::warn!("records can be written again"),
+        _ => {}
+    }
+    if error.is_some() {
+        metrics::counter!("rollfarm_record_errors_total").increment(1);
+    }
+    *slot = error.cloned();
+}
+
+struct Queue {
+    converter: Converter,
+    /// Numbers and sizes.
+    segments: VecDeque<(u64, u64)>,
+    state: watch::Sender<State>,
+    retry_at: Option<Instant>,
+}
+
+impl Queue {
+    fn run(mut self, jobs: &Receiver<Job>) {
+        loop {
+            let job = match self.retry_at {
+                Some(deadline) => jobs.recv_deadline(deadline),
+                None => jobs.recv().map_err(RecvTimeoutError::from),
+            };
+            match job {
+                Ok(Job::Convert { number, size }) => {
+                    self.segments.push_back((number, size));
+                    if self.retry_at.is_none() {
+                        let _ = self.drain();
+                    }
+                }
+                Ok(Job::Flush(done)) => drop(done.send(self.drain())),
+                Ok(Job::Finish(done)) => return drop(done.send(self.converter.finish())),
+                Err(RecvTimeoutError::Timeout) => drop(self.drain()),
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    fn drain(&mut self) -> Result<(), Error> {
+        while let Some(&(number, size)) = self.segments.front() {
+            let converted = self.converter.convert(number);
+            self.retry_at = converted.is_err().then(|| Instant::now() + RETRY_AFTER);
+            self.state.send_modify(|state| {
+                replace_error(&mut state.parquet_error, converted.as_ref().err());
+                if converted.is_ok() {
+                    state.set_bytes(state.bytes - size);
+                }
+            });
+            converted?;
+            self.segments.pop_front();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,186 @@
+//! Records episodes and steps: first in a journal, before a client hears of them, then in Parquet.
+
+mod append;
+mod backlog;
+mod config;
+mod convert;
+mod error;
+mod frame;
+mod journal;
+mod row;
+mod table;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+use std::{io, thread};
+
+use prost::Message;
+
+use self::append::Appender;
+use self::backlog::Backlog;
+pub use self::config::Config;
+use self::convert::Converter;
+use self::error::At;
+pub use self::error::Error;
+use self::journal::Journal;
+pub use self::row::{Act, EpisodeRow, StepRow, now};
+use self::row::{Entry, Row};
+pub use self::table::{run_folder, status_name};
+
+/// Half of the promised second, which leaves the other half for the sync itself.
+const SYNC_EVERY: Duration = Duration::from_millis(500);
+/// A row up to this size is written by the async thread that has it, which costs less than
+/// waking another.
+const MAX_INLINE_BYTES: usize = 64 << 10;
+const MAX_ENCODERS: usize = 4;
+
+/// Takes rows, and returns once they are in the journal.
+///
+/// A row that gives an error is kept, and written when the disk has room, so it must not be sent
+/// again. A call that is dropped after its first poll still records its row.
+#[derive(Clone)]
+pub struct Recorder(Arc<Shared>);
+
+struct Shared {
+    out: PathBuf,
+    config: Config,
+    marker: frame::Marker,
+    appender: Mutex<Appender>,
+    backlog: Backlog,
+}
+
+impl Recorder {
+    /// Starts a journal in `out`, after turning those of dead farms there into Parquet.
+    pub async fn open(out: &Path, config: &Config) -> Result<Self, Error> {
+        config.check()?;
+        let out = std::path::absolute(out).at(out)?;
+        let config = config.clone();
+        blocking(move || Self::start(out, config)).await
+    }
+
+    fn start(out: PathBuf, config: Config) -> Result<Self, Error> {
+        let encoders = rayon::ThreadPoolBuilder::new()
+            .num_threads(thread::available_parallelism().map_or(1, usize::from).min(MAX_ENCODERS))
+            .thread_name(|_| "record-encode".into())
+            .build();
+        let encoders = Arc::new(encoders.map_err(io::Error::other).at(&out)?);
+        let journal = Arc::new(Journal::create(&out)?);
+        convert::recover(&out, &encoders)?;
+        let converter = Converter::resume(journal.clone(), encoders)?;
+        let backlog = Backlog::start(converter, config.max_backlog.as_u64()).at(&out)?;
+        let marker = journal.marker();
+        let appender = Appender::new(journal, backlog.clone(), config.file_size.as_u64()).into();
+        let shared = Arc::new(Shared { out, config, marker, appender, backlog });
+        let weak = Arc::downgrade(&shared);
+        let syncer = thread::Builder::new().name("record-sync".into());
+        syncer.spawn(move || keep_synced(&weak)).at(&shared.out)?;
+        Ok(Self(shared))
+    }
+
+    pub fn out(&self) -> &Path {
+        &self.0.out
+    }
+
+    /// Fails while rows cannot be written. No new work should start then.
+    pub fn ready(&self) -> Result<(), Error> {
+        self.0.backlog.ready()
+    }
+
+    /// Notes an episode, so that it has a row even if the farm dies. The last call for it wins.
+    pub async fn opened(&self, row: EpisodeRow) -> Result<(), Error> {
+        self.record(Row::Opened(row)).await
+    }
+
+    pub async fn step(&self, mut row: StepRow) -> Result<(), Error> {
+        row.input_size = row.input_size.max(row.input.len() as u64);
+        row.input.truncate(usize::try_from(self.0.config.max_input.as_u64()).unwrap_or(usize::MAX));
+        self.record(Row::Step(row)).await
+    }
+
+    pub async fn ended(&self, mut row: EpisodeRow) -> Result<(), Error> {
+        row.cost = Some(self.0.config.cost(&row));
+        row.outcome.output.clear();
+        self.record(Row::Ended(row)).await
+    }
+
+    async fn record(&self, row: Row) -> Result<(), Error> {
+        let entry = Entry { row: Some(row) };
+        if let Some(appended) = self.0.append_inline(&entry) {
+            appended?;
+        } else {
+            let shared = self.0.clone();
+            blocking(move || shared.append(entry)).await?;
+        }
+        self.0.backlog.room().await;
+        Ok(())
+    }
+
+    /// Returns once every row taken so far is in Parquet.
+    pub async fn flush(&self) -> Result<(), Error> {
+        let shared = self.0.clone();
+        let written = blocking(move || {
+            let mut appender = shared.appender();
+            let written = appender.write_held();
+            appender.seal();
+            written
+        });
+        written.await.and(self.0.backlog.flush().await)
+    }
+
+    /// Flushes, ends the episodes that are still open as `farm_stopped`, and removes the journal.
+    /// On an error the journal stays, for the next start.
+    pub async fn close(&self) -> Result<(), Error> {
+        let shared = self.0.clone();
+        let written = blocking(move || shared.appender().close()).await;
+        written.and(self.0.backlog.finish().await)
+    }
+}
+
+impl Shared {
+    fn appender(&self) -> MutexGuard<'_, Appender> {
+        self.appender.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Appends only if that needs no waiting.
+    fn append_inline(&self, entry: &Entry) -> Option<Result<(), Error>> {
+        if self.config.fsync_each || entry.encoded_len() > MAX_INLINE_BYTES {
+            return None;
+        }
+        let frame = frame::encode(self.marker, entry);
+        let mut appender = self.appender.try_lock().ok().filter(|appender| appender.is_quick())?;
+        Some(appender.append(frame).map(drop))
+    }
+
+    fn append(&self, entry: Entry) -> Result<(), Error> {
+        let frame = frame::encode(self.marker, &entry);
+        drop(entry);
+        let file = self.appender().append(frame)?;
+        if self.config.fsync_each { file.sync_data().at(&self.out) } else { Ok(()) }
+    }
+}
+
+fn keep_synced(shared: &Weak<Shared>) {
+    loop {
+        thread::sleep(SYNC_EVERY);
+        let Some(shared) = shared.upgrade() else { return };
+        let mut appender = shared.appender();
+        // The error is already known to `ready`.
+        let _ = appender.write_held();
+        appender.seal_if_older(shared.config.file_age);
+        let unsynced = appender.take_unsynced();
+        drop(appender);
+        if let Err(error) = unsynced.iter().try_for_each(|file| file.sync_data()).at(&shared.out) {
+            tracing::error!("{error}");
+            metrics::counter!("rollfarm_record_errors_total").increment(1);
+            // The kernel will not try those pages again, so write them anew while it has them.
+            shared.appender().seal();
+        }
+    }
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::task::spawn_blocking(work).await.map_err(|_| Error::Closed)?
+}

@@ -1,0 +1,127 @@
+//! What the recorder is told. These are protobuf messages because that is how the journal stores
+//! them: a tag, once used, keeps its meaning.
+
+use std::collections::BTreeMap;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use bytes::Bytes;
+use rollfarm_proto::v1;
+
+/// Microseconds since the Unix epoch, the unit of every time in a row.
+pub fn now() -> i64 {
+    let elapsed = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    i64::try_from(elapsed.as_micros()).unwrap_or(i64::MAX)
+}
+
+/// An episode, as far as it is known. Empty text is stored as null.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct EpisodeRow {
+    #[prost(string, tag = "1")]
+    pub episode_id: String,
+    #[prost(string, tag = "2")]
+    pub run: String,
+    #[prost(string, tag = "3")]
+    pub task_id: String,
+    #[prost(string, tag = "4")]
+    pub task_digest: String,
+    #[prost(uint32, tag = "5")]
+    pub attempt: u32,
+    #[prost(string, tag = "6")]
+    pub group_id: String,
+    #[prost(string, tag = "7")]
+    pub parent_id: String,
+    #[prost(uint32, optional, tag = "8")]
+    pub parent_step: Option<u32>,
+    #[prost(string, tag = "9")]
+    pub retry_of: String,
+    #[prost(string, tag = "10")]
+    pub runtime: String,
+    #[prost(string, tag = "11")]
+    pub image: String,
+    #[prost(string, tag = "12")]
+    pub image_digest: String,
+    #[prost(string, tag = "13")]
+    pub worker: String,
+    #[prost(bool, tag = "14")]
+    pub emulated: bool,
+    #[prost(int64, optional, tag = "15")]
+    pub seed: Option<i64>,
+    #[prost(string, tag = "16")]
+    pub metadata: String,
+    #[prost(int64, tag = "17")]
+    pub queued_at: i64,
+    /// Absent if the episode never reached a worker.
+    #[prost(int64, optional, tag = "18")]
+    pub started_at: Option<i64>,
+    #[prost(int64, tag = "19")]
+    pub ended_at: i64,
+    /// Its ids, `runtime` and `output` are not stored. The `verify` step has the output.
+    #[prost(message, required, tag = "20")]
+    pub outcome: v1::Outcome,
+    #[prost(btree_map = "string, uint32", tag = "21")]
+    pub refused_connections: BTreeMap<String, u32>,
+    /// Filled in by the recorder.
+    #[prost(double, optional, tag = "22")]
+    pub cost: Option<f64>,
+}
+
+/// One action and what came back.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct StepRow {
+    #[prost(string, tag = "1")]
+    pub episode_id: String,
+    #[prost(string, tag = "2")]
+    pub run: String,
+    #[prost(uint32, tag = "3")]
+    pub index: u32,
+    #[prost(oneof = "Act", tags = "4, 5, 6")]
+    pub act: Option<Act>,
+    /// The recorder keeps the first `max_input` bytes.
+    #[prost(bytes = "bytes", tag = "7")]
+    pub input: Bytes,
+    /// The size of the whole input, if that is more than `input` holds.
+    #[prost(uint64, tag = "8")]
+    pub input_size: u64,
+    #[prost(message, required, tag = "9")]
+    pub observation: v1::Observation,
+    #[prost(int64, tag = "10")]
+    pub started_at: i64,
+    #[prost(double, optional, tag = "11")]
+    pub reward: Option<f64>,
+    /// The episode came to its natural end with this step.
+    #[prost(bool, tag = "12")]
+    pub terminated: bool,
+    /// The episode was cut short at a limit.
+    #[prost(bool, tag = "13")]
+    pub truncated: bool,
+}
+
+/// What a step did.
+#[derive(Clone, PartialEq, prost::Oneof)]
+pub enum Act {
+    #[prost(message, tag = "4")]
+    Action(v1::Action),
+    /// The answer that `Grade` was given.
+    #[prost(bytes, tag = "5")]
+    Answer(Bytes),
+    /// The verifier's run.
+    #[prost(message, tag = "6")]
+    Verify(()),
+}
+
+/// One record of the journal.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(super) struct Entry {
+    #[prost(oneof = "Row", tags = "1, 2, 3")]
+    pub row: Option<Row>,
+}
+
+#[derive(Clone, PartialEq, prost::Oneof)]
+pub(super) enum Row {
+    #[prost(message, tag = "1")]
+    Opened(EpisodeRow),
+    #[prost(message, tag = "2")]
+    Step(StepRow),
+    #[prost(message, tag = "3")]
+    Ended(EpisodeRow),
+}
