@@ -1,0 +1,63 @@
+"""The client of rollfarm, an environment farm for reinforcement learning.
+
+Start with `connect`, or with `aio.connect` in a coroutine.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from rollfarm._errors import (
+    EpisodeEnded,
+    Error,
+    FileError,
+    InvalidInput,
+    LimitReached,
+    Refused,
+    Unreachable,
+)
+from rollfarm._results import Outcome, Result
+from rollfarm._task import Build, File, Limits, Solution, Task, Verifier
+
+__all__ = [
+    "Build",
+    "Episode",
+    "EpisodeEnded",
+    "Error",
+    "Farm",
+    "File",
+    "FileError",
+    "Forward",
+    "InvalidInput",
+    "LimitReached",
+    "Limits",
+    "Outcome",
+    "Refused",
+    "Result",
+    "Solution",
+    "Stream",
+    "Task",
+    "Terminal",
+    "Unreachable",
+    "Verifier",
+    "aio",
+    "connect",
+    "load_tasks",
+]
+
+if TYPE_CHECKING:
+    from rollfarm import aio
+    from rollfarm._blocking import Episode, Farm, Forward, Stream, Terminal, connect
+    from rollfarm._loading import load_tasks
+else:
+    # A process that only handles tasks and outcomes never loads h2, protobuf or asyncio.
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'rollfarm' has no attribute {name!r}")
+        if name == "aio":
+            return _import_module("rollfarm.aio")
+        home = "rollfarm._loading" if name == "load_tasks" else "rollfarm._blocking"
+        value = globals()[name] = getattr(_import_module(home), name)
+        return value
+
+    def __dir__():
+        return __all__

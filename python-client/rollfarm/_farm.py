@@ -1,0 +1,177 @@
+"""A client of one farm: it opens episodes and grades answers."""
+
+import atexit
+import os
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from rollfarm import _encoding
+from rollfarm._episode import Episode
+from rollfarm._errors import EpisodeEnded, Error, InvalidInput, Unreachable
+from rollfarm._grading import Batch
+from rollfarm._leases import Leases
+from rollfarm._opening import opening
+from rollfarm._private import PrivateFarm
+from rollfarm._results import Outcome
+from rollfarm._task import Task
+from rollfarm._text import Data, Path, text
+from rollfarm._transport.address import Address
+from rollfarm._transport.call import Dropped
+from rollfarm._transport.channel import Channel, request_id
+from rollfarm.v1 import farm_pb2
+
+
+class Farm:
+    """Comes from `connect`. Threads, tasks and forked children may share one."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        lease_seconds: float,
+        runtime: str | None,
+        private: PrivateFarm | None = None,
+    ) -> None:
+        self._channel = channel
+        self._lease_seconds = lease_seconds
+        self._leases = Leases(channel.address, lease_seconds)
+        self._runtime = runtime
+        self._private = private
+        if private:
+            channel.worth_retrying = private.running
+            atexit.register(self._shut_down)
+
+    @property
+    def url(self) -> str:
+        """Other processes can connect to it, also when the farm is private."""
+        return self._channel.address.url
+
+    def __repr__(self) -> str:
+        return f"<Farm {self.url}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is another client of the same farm, and owns none of it."""
+        channel = self._channel
+        return _copy, (type(channel), channel.address, self._lease_seconds, self._runtime)
+
+    @opening
+    async def episode(
+        self,
+        task: Task | None = None,
+        *,
+        snapshot: str | None = None,
+        run: str | None = None,
+        runtime: str | None = None,
+        untrusted: bool = False,
+        seed: int | None = None,
+        metadata: object = None,
+        attempt: int = 0,
+    ) -> Episode:
+        """Waits for a fresh sandbox and starts an episode in it, of a task or from a snapshot.
+
+        Raises `EpisodeEnded` if it ends before it can start, as when its image is missing.
+        """
+        if (task is None) == (snapshot is None):
+            raise InvalidInput("an episode takes either a task or snapshot=")
+        message = farm_pb2.OpenEpisodeRequest(
+            request_id=request_id(),
+            snapshot_id=None if snapshot is None else text("snapshot", snapshot),
+            options=_encoding.options(
+                run, self._runtime_for(runtime, untrusted), untrusted, seed, metadata, attempt
+            ),
+        )
+        request = message.SerializeToString()
+        if task is not None:
+            request += _encoding.field(message.TASK_FIELD_NUMBER, _encoding.task(task))
+        response = await self._channel.unary("OpenEpisode", request)
+        episode = Episode(
+            self._channel, self._leases, farm_pb2.OpenEpisodeResponse.FromString(response)
+        )
+        if ended := episode._steps.lease.outcome:
+            raise EpisodeEnded(ended)
+        return episode
+
+    async def grade(
+        self,
+        pairs: Iterable[tuple[Task, Data | None]],
+        *,
+        run: str | None = None,
+        runtime: str | None = None,
+        untrusted: bool = False,
+        seed: int | None = None,
+        metadata: object = None,
+    ) -> list[Outcome]:
+        """Grades each (task, answer) in an episode of its own. Outcomes are in input order.
+
+        With an answer of `None`, the task is graded as it starts.
+        """
+        runtime = self._runtime_for(runtime, untrusted)
+        batch = Batch(pairs, _encoding.options(run, runtime, untrusted, seed, metadata))
+        return await batch.grade(self._channel)
+
+    def _runtime_for(self, runtime: str | None, untrusted: bool) -> str | None:
+        """`untrusted` picks its own runtime, which the client's default must not contradict."""
+        return runtime or (None if untrusted else self._runtime)
+
+    async def flush(self) -> None:
+        """Returns once every step and outcome so far is in Parquet."""
+        await self._channel.unary("Flush", b"")
+
+    async def close(self) -> None:
+        """Closes this client's episodes. A private farm then stops, with its records whole."""
+        try:
+            await self._channel.offload(self._shut_down)
+        finally:
+            self._channel.close()
+
+    def _shut_down(self) -> None:
+        try:
+            self._leases.close()
+        finally:
+            if self._private:
+                self._private.stop()
+                atexit.unregister(self._shut_down)
+
+    async def __aenter__(self) -> "Farm":
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+def _copy(kind: type[Channel], address: Address, lease_seconds: float, runtime: str | None) -> Farm:
+    return Farm(kind(address), lease_seconds, runtime)
+
+
+async def connect(
+    kind: type[Channel], url: str | None, token: str | None, runtime: str | None, out: Path | None
+) -> Farm:
+    url = url or os.environ.get("ROLLFARM_URL")
+    token = token or os.environ.get("ROLLFARM_TOKEN")
+    if url:
+        channel = kind(Address(text("url", url).strip(), token))
+        described = await _describe(channel)
+        if out is not None and os.path.abspath(out) != described.records:
+            ignored = f"out= is for a private farm; {url} writes to {described.records}"
+            warnings.warn(ignored, stacklevel=4)
+        return Farm(channel, described.lease_seconds, runtime)
+    private = PrivateFarm(out)
+    try:
+        channel = kind(Address(await kind.offload(private.wait_for_url), token))
+        return Farm(channel, (await _describe(channel)).lease_seconds, runtime, private)
+    except BaseException:
+        with suppress(Error):
+            await kind.offload(private.stop)
+        raise
+
+
+async def _describe(channel: Channel) -> farm_pb2.DescribeResponse:
+    """Not retried: a wrong address should be known at once."""
+    try:
+        return farm_pb2.DescribeResponse.FromString(await channel.once("Describe", b""))
+    except BaseException as error:
+        channel.close()
+        if isinstance(error, Dropped):
+            raise Unreachable(str(error)) from None
+        raise

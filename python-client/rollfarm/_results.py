@@ -1,0 +1,48 @@
+"""What comes back from a step, and from an episode."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a command did."""
+
+    exit_code: int | None
+    """128 plus the signal for a killed program. `None` while a terminal's program still runs."""
+    stdout: bytes = b""
+    stderr: bytes = b""
+    timed_out: bool = False
+    out_of_memory: bool = False
+    out_of_disk: bool = False
+    output_truncated: bool = False
+    """The middle of `stdout` or `stderr` is missing, as it was over `Limits.output`."""
+    duration: float = 0.0
+    """In seconds."""
+
+    @property
+    def text(self) -> str:
+        """`stdout` and then `stderr`, with U+FFFD for whatever is not UTF-8."""
+        return self.stdout.decode(errors="replace") + self.stderr.decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How an episode ended."""
+
+    episode_id: str
+    task_id: str
+    status: str
+    """`scored`, `unscored`, `cancelled`, `abandoned`, `task_error` or `farm_error`."""
+    reward: float | None
+    """`None` unless the status is `scored`. Mask such an episode; do not count it as 0."""
+    rewards: dict[str, float] = field(default_factory=dict)
+    """Named parts of the reward."""
+    end_reason: str = ""
+    output: str = ""
+    """What the verifier printed."""
+    error: str = ""
+    """What went wrong, for `task_error`, `farm_error` and a failed verifier."""
+    runtime: str = ""
+    steps: int = 0
+    cpu_seconds: float = 0.0
+    peak_memory_bytes: int = 0

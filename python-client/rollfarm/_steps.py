@@ -1,0 +1,98 @@
+"""How an episode's steps travel: whole, or streamed when their input or output may be large."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO
+
+from rollfarm._errors import EpisodeEnded, LimitReached, Unreachable
+from rollfarm._leases import Lease, Leases
+from rollfarm._results import Outcome
+from rollfarm._transport.call import Call, Dropped, frame
+from rollfarm._transport.channel import Channel, request_id
+from rollfarm.v1 import episode_pb2, farm_pb2
+
+# More input than this is streamed, in pieces of this size.
+CHUNK_BYTES = 256 << 10
+
+
+class Steps:
+    def __init__(self, channel: Channel, leases: Leases, episode_id: str) -> None:
+        self.channel = channel
+        self.leases = leases
+        self.lease = Lease(episode_id)
+
+    def request(self) -> farm_pb2.StepRequest:
+        self.check_running()
+        return farm_pb2.StepRequest(request_id=request_id(), episode_id=self.lease.episode_id)
+
+    def check_running(self) -> None:
+        if self.lease.outcome:
+            raise EpisodeEnded(self.lease.outcome)
+
+    def ended(self, message: episode_pb2.Outcome) -> Outcome:
+        self.leases.release(self.lease.episode_id)
+        return self.lease.end(message)
+
+    def observation(self, response: farm_pb2.StepResponse) -> episode_pb2.Observation:
+        result = response.WhichOneof("result")
+        if result == "limit_reached":
+            raise LimitReached(response.limit_reached)
+        if result == "outcome":
+            raise EpisodeEnded(self.ended(response.outcome))
+        return response.observation
+
+    async def whole(self, request: farm_pb2.StepRequest) -> episode_pb2.Observation:
+        response = await self.channel.unary("Step", request.SerializeToString())
+        return self.observation(farm_pb2.StepResponse.FromString(response))
+
+    async def start(self, request: farm_pb2.StepRequest, chunks: Iterable[bytes]) -> Call:
+        call = await self.channel.start("StreamStep")
+        call.send(frame(farm_pb2.StreamStepRequest(start=request).SerializeToString()))
+        call.send_from(_input_frames(chunks))
+        return call
+
+    async def part(self, call: Call) -> tuple[str, bytes] | episode_pb2.Observation:
+        """The next piece of `stdout` or `stderr`, and in the end the observation."""
+        if (message := await call.receive()) is None:
+            raise Dropped("the farm ended a step without a result")
+        response = farm_pb2.StreamStepResponse.FromString(message)
+        part = response.WhichOneof("part")
+        if part != "end":
+            return (part, response.stderr) if part == "stderr" else ("stdout", response.stdout)
+        # With the call's status read too, its link can serve the next one.
+        if await call.receive() is not None:
+            raise Unreachable("the farm sent more after a step's result")
+        return self.observation(response.end)
+
+    async def streamed(
+        self,
+        request: farm_pb2.StepRequest,
+        stdout: IO[bytes],
+        chunks: Callable[[], Iterable[bytes]] = tuple,
+    ) -> episode_pb2.Observation:
+        """Takes a step whose input can be made again. The observation has its `stderr`."""
+        reading = request.action.WhichOneof("kind") in ("read", "download")
+
+        async def attempt() -> episode_pb2.Observation:
+            stdout.seek(0)
+            stdout.truncate()
+            stderr = bytearray()
+            if reading:
+                # The farm keeps no copy of a stream to send again, and reading twice is harmless.
+                request.request_id = request_id()
+            with await self.start(request, chunks()) as call:
+                while isinstance(part := await self.part(call), tuple):
+                    if part[0] == "stdout":
+                        stdout.write(part[1])
+                    else:
+                        stderr += part[1]
+            part.stderr = bytes(stderr) + part.stderr
+            return part
+
+        return await self.channel.retry(attempt)
+
+
+def _input_frames(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    for chunk in chunks:
+        for at in range(0, len(chunk), CHUNK_BYTES):
+            piece = farm_pb2.StreamStepRequest(input=chunk[at : at + CHUNK_BYTES])
+            yield frame(piece.SerializeToString())

@@ -1,0 +1,1 @@
+"""The messages of the farm's gRPC API, `rollfarm.v1`."""

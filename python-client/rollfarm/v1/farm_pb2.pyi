@@ -1,0 +1,214 @@
+from rollfarm.v1 import episode_pb2 as _episode_pb2
+from rollfarm.v1 import task_pb2 as _task_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DescribeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DescribeResponse(_message.Message):
+    __slots__ = ("version", "runtimes", "default_runtime", "default_image", "records", "lease_seconds", "max_message_bytes")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    RUNTIMES_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_RUNTIME_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_IMAGE_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    version: str
+    runtimes: _containers.RepeatedScalarFieldContainer[str]
+    default_runtime: str
+    default_image: str
+    records: str
+    lease_seconds: float
+    max_message_bytes: int
+    def __init__(self, version: _Optional[str] = ..., runtimes: _Optional[_Iterable[str]] = ..., default_runtime: _Optional[str] = ..., default_image: _Optional[str] = ..., records: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., max_message_bytes: _Optional[int] = ...) -> None: ...
+
+class EpisodeOptions(_message.Message):
+    __slots__ = ("run", "runtime", "untrusted", "seed", "metadata", "attempt")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    RUNTIME_FIELD_NUMBER: _ClassVar[int]
+    UNTRUSTED_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    runtime: str
+    untrusted: bool
+    seed: int
+    metadata: str
+    attempt: int
+    def __init__(self, run: _Optional[str] = ..., runtime: _Optional[str] = ..., untrusted: _Optional[bool] = ..., seed: _Optional[int] = ..., metadata: _Optional[str] = ..., attempt: _Optional[int] = ...) -> None: ...
+
+class OpenEpisodeRequest(_message.Message):
+    __slots__ = ("request_id", "task", "snapshot_id", "options")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_ID_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    task: _task_pb2.Task
+    snapshot_id: str
+    options: EpisodeOptions
+    def __init__(self, request_id: _Optional[str] = ..., task: _Optional[_Union[_task_pb2.Task, _Mapping]] = ..., snapshot_id: _Optional[str] = ..., options: _Optional[_Union[EpisodeOptions, _Mapping]] = ...) -> None: ...
+
+class OpenEpisodeResponse(_message.Message):
+    __slots__ = ("episode_id", "runtime", "outcome")
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    RUNTIME_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    episode_id: str
+    runtime: str
+    outcome: _episode_pb2.Outcome
+    def __init__(self, episode_id: _Optional[str] = ..., runtime: _Optional[str] = ..., outcome: _Optional[_Union[_episode_pb2.Outcome, _Mapping]] = ...) -> None: ...
+
+class StepRequest(_message.Message):
+    __slots__ = ("request_id", "episode_id", "action", "input")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    episode_id: str
+    action: _episode_pb2.Action
+    input: bytes
+    def __init__(self, request_id: _Optional[str] = ..., episode_id: _Optional[str] = ..., action: _Optional[_Union[_episode_pb2.Action, _Mapping]] = ..., input: _Optional[bytes] = ...) -> None: ...
+
+class StepResponse(_message.Message):
+    __slots__ = ("observation", "limit_reached", "outcome")
+    OBSERVATION_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_REACHED_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    observation: _episode_pb2.Observation
+    limit_reached: str
+    outcome: _episode_pb2.Outcome
+    def __init__(self, observation: _Optional[_Union[_episode_pb2.Observation, _Mapping]] = ..., limit_reached: _Optional[str] = ..., outcome: _Optional[_Union[_episode_pb2.Outcome, _Mapping]] = ...) -> None: ...
+
+class StreamStepRequest(_message.Message):
+    __slots__ = ("start", "input")
+    START_FIELD_NUMBER: _ClassVar[int]
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    start: StepRequest
+    input: bytes
+    def __init__(self, start: _Optional[_Union[StepRequest, _Mapping]] = ..., input: _Optional[bytes] = ...) -> None: ...
+
+class StreamStepResponse(_message.Message):
+    __slots__ = ("stdout", "stderr", "end")
+    STDOUT_FIELD_NUMBER: _ClassVar[int]
+    STDERR_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    stdout: bytes
+    stderr: bytes
+    end: StepResponse
+    def __init__(self, stdout: _Optional[bytes] = ..., stderr: _Optional[bytes] = ..., end: _Optional[_Union[StepResponse, _Mapping]] = ...) -> None: ...
+
+class ForkRequest(_message.Message):
+    __slots__ = ("request_id", "episode_id", "count")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    episode_id: str
+    count: int
+    def __init__(self, request_id: _Optional[str] = ..., episode_id: _Optional[str] = ..., count: _Optional[int] = ...) -> None: ...
+
+class ForkResponse(_message.Message):
+    __slots__ = ("snapshot", "forks")
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    FORKS_FIELD_NUMBER: _ClassVar[int]
+    snapshot: StepResponse
+    forks: _containers.RepeatedCompositeFieldContainer[OpenEpisodeResponse]
+    def __init__(self, snapshot: _Optional[_Union[StepResponse, _Mapping]] = ..., forks: _Optional[_Iterable[_Union[OpenEpisodeResponse, _Mapping]]] = ...) -> None: ...
+
+class ForwardRequest(_message.Message):
+    __slots__ = ("start", "data")
+    class Start(_message.Message):
+        __slots__ = ("episode_id", "port")
+        EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+        PORT_FIELD_NUMBER: _ClassVar[int]
+        episode_id: str
+        port: int
+        def __init__(self, episode_id: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
+    START_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    start: ForwardRequest.Start
+    data: bytes
+    def __init__(self, start: _Optional[_Union[ForwardRequest.Start, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class ForwardResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class VerifyRequest(_message.Message):
+    __slots__ = ("episode_id",)
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    episode_id: str
+    def __init__(self, episode_id: _Optional[str] = ...) -> None: ...
+
+class VerifyResponse(_message.Message):
+    __slots__ = ("outcome",)
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    outcome: _episode_pb2.Outcome
+    def __init__(self, outcome: _Optional[_Union[_episode_pb2.Outcome, _Mapping]] = ...) -> None: ...
+
+class CloseEpisodeRequest(_message.Message):
+    __slots__ = ("episode_id", "cancel")
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    episode_id: str
+    cancel: bool
+    def __init__(self, episode_id: _Optional[str] = ..., cancel: _Optional[bool] = ...) -> None: ...
+
+class CloseEpisodeResponse(_message.Message):
+    __slots__ = ("outcome",)
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    outcome: _episode_pb2.Outcome
+    def __init__(self, outcome: _Optional[_Union[_episode_pb2.Outcome, _Mapping]] = ...) -> None: ...
+
+class GradeRequest(_message.Message):
+    __slots__ = ("request_id", "task", "answer", "options")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    task: _task_pb2.Task
+    answer: bytes
+    options: EpisodeOptions
+    def __init__(self, request_id: _Optional[str] = ..., task: _Optional[_Union[_task_pb2.Task, _Mapping]] = ..., answer: _Optional[bytes] = ..., options: _Optional[_Union[EpisodeOptions, _Mapping]] = ...) -> None: ...
+
+class GradeResponse(_message.Message):
+    __slots__ = ("request_id", "outcome")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    outcome: _episode_pb2.Outcome
+    def __init__(self, request_id: _Optional[str] = ..., outcome: _Optional[_Union[_episode_pb2.Outcome, _Mapping]] = ...) -> None: ...
+
+class RenewLeasesRequest(_message.Message):
+    __slots__ = ("episode_ids",)
+    EPISODE_IDS_FIELD_NUMBER: _ClassVar[int]
+    episode_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, episode_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class RenewLeasesResponse(_message.Message):
+    __slots__ = ("ended_episode_ids",)
+    ENDED_EPISODE_IDS_FIELD_NUMBER: _ClassVar[int]
+    ended_episode_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ended_episode_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class FlushRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class FlushResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
