@@ -1,0 +1,32 @@
+"""What tests import: waiting for a condition, reading records, and finding a port."""
+
+import socket
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[3]
+RUNTIMES = ["docker", "docker-dedicated", "local"]
+
+
+def eventually(condition, timeout=60):
+    """Polls until `condition()` is truthy, and returns that value."""
+    deadline = time.monotonic() + timeout
+    pause = 0.005
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still {value!r} after {timeout} s"
+        time.sleep(pause)
+        pause = min(pause * 2, 0.2)
+    return value
+
+
+def records(out, table):
+    """The rows of a table that are in Parquet so far."""
+    import pyarrow.parquet
+
+    files = sorted(Path(out, table).glob("*/*.parquet"))
+    return [row for file in files for row in pyarrow.parquet.ParquetFile(file).read().to_pylist()]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
