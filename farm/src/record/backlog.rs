@@ -25,6 +25,7 @@ pub struct Backlog {
 struct State {
     bytes: u64,
     journal_error: Option<Error>,
+    sync_error: Option<Error>,
     parquet_error: Option<Error>,
 }
 
@@ -57,10 +58,19 @@ impl Backlog {
         self.state.send_modify(|state| replace_error(&mut state.journal_error, error));
     }
 
+    /// The error stands until the backlog is empty.
+    pub fn set_sync_error(&self, error: &Error) {
+        self.state.send_modify(|state| {
+            replace_error(&mut state.sync_error, Some(error));
+            state.set_bytes(state.bytes);
+        });
+    }
+
     pub fn ready(&self) -> Result<(), Error> {
         let state = self.state.borrow();
         let stuck = state.parquet_error.as_ref().filter(|_| state.bytes > self.max_bytes);
-        state.journal_error.as_ref().or(stuck).cloned().map_or(Ok(()), Err)
+        let error = state.journal_error.as_ref().or(state.sync_error.as_ref()).or(stuck);
+        error.cloned().map_or(Ok(()), Err)
     }
 
     /// Waits until the backlog is within its bound. One that is stuck is `ready`'s to report.
@@ -92,6 +102,9 @@ impl Backlog {
 impl State {
     fn set_bytes(&mut self, bytes: u64) {
         self.bytes = bytes;
+        if bytes == 0 {
+            replace_error(&mut self.sync_error, None);
+        }
         metrics::gauge!("rollfarm_record_backlog_bytes").set(bytes as f64);
     }
 }

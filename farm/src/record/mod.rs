@@ -12,6 +12,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
@@ -158,25 +159,31 @@ impl Shared {
         let frame = frame::encode(self.marker, &entry);
         drop(entry);
         let file = self.appender().append(frame)?;
-        if self.config.fsync_each { file.sync_data().at(&self.out) } else { Ok(()) }
+        if self.config.fsync_each { self.sync(&file) } else { Ok(()) }
+    }
+
+    /// The kernel does not try again the pages that a sync has failed on. So their rows are safe
+    /// only once they are in Parquet, and no new work starts until then.
+    fn sync(&self, segment: &File) -> Result<(), Error> {
+        segment.sync_data().at(&self.out).inspect_err(|error| {
+            self.appender().seal();
+            self.backlog.set_sync_error(error);
+        })
     }
 }
 
+/// Errors here are `ready`'s to report.
 fn keep_synced(shared: &Weak<Shared>) {
     loop {
         thread::sleep(SYNC_EVERY);
         let Some(shared) = shared.upgrade() else { return };
         let mut appender = shared.appender();
-        // The error is already known to `ready`.
         let _ = appender.write_held();
         appender.seal_if_older(shared.config.file_age);
         let unsynced = appender.take_unsynced();
         drop(appender);
-        if let Err(error) = unsynced.iter().try_for_each(|file| file.sync_data()).at(&shared.out) {
-            tracing::error!("{error}");
-            metrics::counter!("rollfarm_record_errors_total").increment(1);
-            // The kernel will not try those pages again, so write them anew while it has them.
-            shared.appender().seal();
+        for segment in unsynced {
+            let _ = shared.sync(&segment);
         }
     }
 }
