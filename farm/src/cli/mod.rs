@@ -1,5 +1,8 @@
 //! The command line: parses it, sets up logs, settings and the runtime, and runs one subcommand.
 
+mod tasks;
+mod terminal;
+
 use std::io::IsTerminal;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -22,12 +25,17 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    #[command(hide = true)]
+    Tasks(tasks::Args),
+}
 
 impl Command {
     async fn run(self, config: Config) -> anyhow::Result<ExitCode> {
         drop(config);
-        match self {}
+        match self {
+            Self::Tasks(args) => tasks::run(&args),
+        }
     }
 
     /// Daemons say what they are doing. Other commands keep the terminal for their results.
