@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub worker: Worker,
+    pub images: crate::images::Config,
     pub snapshots: Snapshots,
     pub network: Network,
     /// Host folders that tasks may mount read-only, by name.

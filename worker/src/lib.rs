@@ -1,7 +1,9 @@
 //! Keeps the slots, images and episodes of one machine, and works for a farm.
 
 pub mod config;
+pub mod daemon;
 pub mod fault;
+pub mod images;
 mod session;
 
 pub use session::dial;
