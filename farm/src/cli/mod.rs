@@ -1,5 +1,6 @@
 //! The command line: parses it, sets up logs, settings and the runtime, and runs one subcommand.
 
+mod image;
 mod tasks;
 mod terminal;
 
@@ -26,14 +27,16 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Build, pull, import, list and remove images
+    Image(image::Args),
     #[command(hide = true)]
     Tasks(tasks::Args),
 }
 
 impl Command {
     async fn run(self, config: Config) -> anyhow::Result<ExitCode> {
-        drop(config);
         match self {
+            Self::Image(args) => image::run(args, config).await,
             Self::Tasks(args) => tasks::run(&args),
         }
     }
