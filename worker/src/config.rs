@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 pub struct Config {
     pub worker: Worker,
     pub images: crate::images::Config,
+    pub pool: crate::pool::Config,
+    pub docker: crate::runtime::DockerConfig,
     pub snapshots: Snapshots,
     pub network: Network,
     /// Host folders that tasks may mount read-only, by name.

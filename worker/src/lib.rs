@@ -2,9 +2,13 @@
 
 pub mod config;
 pub mod daemon;
+pub mod doctor;
 pub mod fault;
 pub mod images;
+pub mod pool;
+pub mod runtime;
 mod session;
+mod state;
 
 pub use session::dial;
 

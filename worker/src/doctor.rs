@@ -1,0 +1,65 @@
+//! Tries each runtime by running a sandbox on it, and reports what came of that.
+
+use serde::Serialize;
+
+use crate::config::Config;
+use crate::images::Store;
+use crate::pool::{Pool, Proof};
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    /// The runtime that a worker with this config would choose, of those that were tried.
+    pub default: Option<&'static str>,
+    pub runtimes: Vec<Finding>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub name: &'static str,
+    pub works: bool,
+    pub isolation: Option<Isolation>,
+    /// What failed, and how to fix it.
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Isolation {
+    /// A sandbox has users other than the one that it starts as.
+    pub many_users: bool,
+    /// Their ids are not the host's own.
+    pub shifted_ids: bool,
+    /// `None` if limits are held by polling.
+    pub cgroup_version: Option<u32>,
+    pub emulated: bool,
+    pub notes: Vec<String>,
+}
+
+impl From<Proof> for Isolation {
+    fn from(Proof { abilities, emulated, notes }: Proof) -> Self {
+        Self {
+            many_users: abilities.many_users,
+            shifted_ids: abilities.shifted_ids,
+            cgroup_version: Some(abilities.cgroup_version).filter(|version| *version != 0),
+            emulated,
+            notes,
+        }
+    }
+}
+
+/// Tries the runtimes that `config` offers.
+pub async fn examine(config: &Config) -> anyhow::Result<Report> {
+    let store = Store::open(&config.worker.state_dir.join("images"), &config.images)?;
+    let pool = Pool::open(config, store).await?;
+    let mut report = Report { default: None, runtimes: Vec::new() };
+    for (name, may_be_default) in pool.candidates() {
+        let (isolation, error) = match pool.prove(name).await {
+            Ok(proof) => (Some(proof.into()), None),
+            Err(fault) => (None, Some(fault.to_string())),
+        };
+        let works = error.is_none();
+        report.default = report.default.or((works && may_be_default).then_some(name));
+        report.runtimes.push(Finding { name, works, isolation, error });
+    }
+    pool.shutdown().await;
+    Ok(report)
+}
