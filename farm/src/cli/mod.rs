@@ -1,5 +1,6 @@
 //! The command line: parses it, sets up logs, settings and the runtime, and runs one subcommand.
 
+mod doctor;
 mod image;
 mod tasks;
 mod terminal;
@@ -27,6 +28,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Say which runtimes work on this machine, and how to fix the others
+    Doctor(doctor::Args),
     /// Build, pull, import, list and remove images
     Image(image::Args),
     #[command(hide = true)]
@@ -36,6 +39,7 @@ enum Command {
 impl Command {
     async fn run(self, config: Config) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Doctor(args) => doctor::run(args, config).await,
             Self::Image(args) => image::run(args, config).await,
             Self::Tasks(args) => tasks::run(&args),
         }
