@@ -13,6 +13,9 @@ from rollfarm._transport.blocking import BlockingChannel, run
 if TYPE_CHECKING:
     pass
 
+if TYPE_CHECKING:
+    from rollfarm import _forward  # noqa: F401
+
 P = ParamSpec("P")
 R = TypeVar("R")
 W = TypeVar("W")

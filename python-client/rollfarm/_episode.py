@@ -16,7 +16,7 @@ from rollfarm._leases import Leases
 from rollfarm._opening import opening
 from rollfarm._programs import Stream, Terminal, describe_program
 from rollfarm._results import Outcome, Result
-from rollfarm._steps import CHUNK_BYTES, Steps
+from rollfarm._steps import CHUNK_BYTES, WHOLE_INPUT_BYTES, Steps
 from rollfarm._text import Data, Path, raw, text
 from rollfarm._transport.channel import Channel, request_id
 from rollfarm.v1 import episode_pb2, farm_pb2
@@ -73,7 +73,7 @@ class Episode:
         describe_program(request.action.exec, argv, cwd, env, user)
         request.action.exec.timeout_seconds = units.seconds_or_default("timeout", timeout)
         data = raw("stdin", stdin)
-        if len(data) <= CHUNK_BYTES:
+        if len(data) <= WHOLE_INPUT_BYTES:
             request.input = data
             return _decoding.result(await self._steps.whole(request))
         stdout = io.BytesIO()
@@ -128,7 +128,7 @@ class Episode:
         if mode is not None:
             request.action.write.mode = units.whole("mode", mode, most=0o7777)
         content = raw("data", data)
-        if len(content) <= CHUNK_BYTES:
+        if len(content) <= WHOLE_INPUT_BYTES:
             request.input = content
             _check_file(await self._steps.whole(request), path)
         else:

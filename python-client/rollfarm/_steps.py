@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
-from rollfarm._errors import EpisodeEnded, LimitReached, Unreachable
+from rollfarm._errors import EpisodeEnded, LimitReached, Refused, Unreachable
 from rollfarm._leases import Lease, Leases
 from rollfarm._results import Outcome
 from rollfarm._transport.call import Call, Dropped, frame
 from rollfarm._transport.channel import Channel, request_id
 from rollfarm.v1 import episode_pb2, farm_pb2
 
-# More input than this is streamed, in pieces of this size.
+# More input than this is streamed.
+WHOLE_INPUT_BYTES = 1 << 20
 CHUNK_BYTES = 256 << 10
+_FILE_TRIES = 4
 
 
 class Steps:
@@ -70,15 +72,11 @@ class Steps:
         chunks: Callable[[], Iterable[bytes]] = tuple,
     ) -> episode_pb2.Observation:
         """Takes a step whose input can be made again. The observation has its `stderr`."""
-        reading = request.action.WhichOneof("kind") in ("read", "download")
 
         async def attempt() -> episode_pb2.Observation:
             stdout.seek(0)
             stdout.truncate()
             stderr = bytearray()
-            if reading:
-                # The farm keeps no copy of a stream to send again, and reading twice is harmless.
-                request.request_id = request_id()
             with await self.start(request, chunks()) as call:
                 while isinstance(part := await self.part(call), tuple):
                     if part[0] == "stdout":
@@ -88,7 +86,18 @@ class Steps:
             part.stderr = bytes(stderr) + part.stderr
             return part
 
-        return await self.channel.retry(attempt)
+        for _ in range(_FILE_TRIES):
+            try:
+                return await self.channel.retry(attempt)
+            except Refused as refused:
+                if refused.code != "ALREADY_EXISTS":
+                    raise
+            # The step that was cut off is over now, and the farm keeps no copy of a stream. Files
+            # can be moved again, but a command must not run twice.
+            if request.action.HasField("exec"):
+                break
+            request.request_id = request_id()
+        raise Unreachable("the connection dropped during a step, which may have done its work")
 
 
 def _input_frames(chunks: Iterable[bytes]) -> Iterator[bytes]:
