@@ -1,0 +1,50 @@
+"""Runs rollfarm beside its baselines, in turns, and prints medians, spread and ratios."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from benches import agent, empty, fork, humaneval, report, round_trip
+from benches.contest import hold
+from benches.rig import Rig
+
+# To add a benchmark, write a module with a `benchmark(rig)` and name it here.
+BENCHMARKS = {
+    "humaneval": humaneval.benchmark,
+    "empty": empty.benchmark,
+    "agent": agent.benchmark,
+    "round-trip": round_trip.benchmark,
+    "fork": fork.benchmark,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benches/run", description=__doc__)
+    parser.add_argument("--only", action="append", choices=BENCHMARKS, help="may be repeated")
+    parser.add_argument("--rounds", type=int, help="default: 5, and 3 for `empty`")
+    parser.add_argument("--runtime", default="docker", help="the targets are for docker")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies each turn's length")
+    parser.add_argument("--concurrency", type=int, help="default: each contender's best")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every sample here")
+    args = parser.parse_args()
+    for name in "rounds", "scale", "concurrency":
+        if (value := getattr(args, name)) is not None and value <= 0:
+            parser.error(f"--{name} must be above zero")
+
+    results = {}
+    with Rig(args.runtime) as rig:
+        print(rig.describe())
+        for name in args.only or BENCHMARKS:
+            print(f"\n{name}:", end="", file=sys.stderr, flush=True)
+            benchmark = BENCHMARKS[name](rig)
+            standings = hold(benchmark, args.rounds, args.scale, args.concurrency)
+            print(file=sys.stderr)
+            print(report.table(benchmark, standings), flush=True)
+            results[name] = {"unit": benchmark.unit, **{k: vars(v) for k, v in standings.items()}}
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()
