@@ -1,0 +1,54 @@
+# Sourced from the repository's root. Each function installs only what is missing.
+
+fail() {
+    echo "$0: $*" >&2
+    exit 1
+}
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo --preserve-env env "PATH=$PATH" "$@"; fi
+}
+
+need_packages() {
+    command -v dpkg-query >/dev/null || {
+        echo "$0: not Debian or Ubuntu; going on in the hope that these are installed: $*" >&2
+        return
+    }
+    local package missing=()
+    for package; do
+        [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] ||
+            missing+=("$package")
+    done
+    [ ${#missing[@]} = 0 ] && return
+    as_root apt-get update -qq
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq --no-install-recommends "${missing[@]}"
+}
+
+need_rust() {
+    command -v cargo >/dev/null || PATH=$PATH:$HOME/.cargo/bin
+    command -v cargo >/dev/null || fail "cargo is missing; install Rust with rustup"
+    need_packages build-essential
+}
+
+need_docker() {
+    command -v docker >/dev/null || need_packages docker.io
+    docker version >/dev/null 2>&1 || as_root docker version >/dev/null ||
+        fail "Docker does not answer; start it"
+}
+
+# Makes .venv, and puts it first on PATH.
+need_venv() {
+    need_packages python3 python3-venv
+    [ -x .venv/bin/pip ] || python3 -m venv --clear .venv
+    PATH=$PWD/.venv/bin:$PATH
+    need_requirements scripts/requirements.txt
+}
+
+# Takes a requirements file, then options for pip.
+need_requirements() {
+    local installed=.venv/${1//\//-}
+    cmp -s "$1" "$installed" && return
+    pip install --quiet --disable-pip-version-check --requirement "$@"
+    cp "$1" "$installed"
+}
