@@ -1,5 +1,19 @@
 //! The program inside a slot, which makes sandboxes and runs their commands, and the protocol
 //! that a worker speaks to it.
 
+mod archive;
+mod cgroup;
+mod children;
+mod command_line;
+mod files;
+mod folder;
+mod init;
+mod jail;
 pub mod layer;
+mod packet;
+mod slot;
+mod stream;
+mod warm;
 pub mod wire;
+
+pub use command_line::main;

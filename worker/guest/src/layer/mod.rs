@@ -15,6 +15,7 @@ use std::io;
 
 pub use pack::{mend, pack};
 pub use remove::remove;
+pub(crate) use remove::remove_at;
 pub use unpack::{unpack, unpack_within};
 
 /// An entry with this prefix deletes the rest of its name from the layers below.

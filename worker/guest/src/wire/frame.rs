@@ -1,6 +1,7 @@
 //! Frames: three little-endian `u32`s (payload length, sandbox, call), a kind byte, and a payload.
 
 use std::io;
+use std::os::fd::BorrowedFd;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -11,7 +12,7 @@ const HEADER: usize = 13;
 pub const MAX_CHUNK: usize = 64 * 1024;
 pub const MAX_REQUEST: usize = 16 * 1024 * 1024;
 /// Small, because thousands of idle sandboxes each hold a reader.
-const MIN_READ: usize = 4096;
+const MIN_READ: usize = 2048;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -54,6 +55,30 @@ impl Frame {
     }
 }
 
+/// A frame with no payload yet, and the length of that payload.
+fn decode_header(header: &[u8; HEADER], max_payload: usize) -> io::Result<(Frame, usize)> {
+    let mut header = &header[..];
+    let length = header.get_u32_le() as usize;
+    let (sandbox, call) = (header.get_u32_le(), header.get_u32_le());
+    let kind = Kind::from_byte(header.get_u8())
+        .ok_or_else(|| io::Error::other("a frame of an unknown kind"))?;
+    if length > max_payload {
+        return Err(io::Error::other(format!("a frame of {length} bytes")));
+    }
+    Ok((Frame { sandbox, call, kind, payload: Bytes::new() }, length))
+}
+
+/// Reads one frame and nothing after it, for a process that cannot have a runtime yet.
+pub fn read_blocking(stream: BorrowedFd<'_>) -> io::Result<Frame> {
+    let mut stream = std::fs::File::from(stream.try_clone_to_owned()?);
+    let mut header = [0; HEADER];
+    io::Read::read_exact(&mut stream, &mut header)?;
+    let (frame, length) = decode_header(&header, MAX_REQUEST)?;
+    let mut payload = vec![0; length];
+    io::Read::read_exact(&mut stream, &mut payload)?;
+    Ok(Frame { payload: payload.into(), ..frame })
+}
+
 pub struct Reader<R> {
     stream: R,
     buffer: BytesMut,
@@ -69,21 +94,15 @@ impl<R: AsyncRead + Unpin> Reader<R> {
     pub async fn next(&mut self) -> io::Result<Option<Frame>> {
         loop {
             let mut wanted = HEADER;
-            if let Some(mut header) = self.buffer.get(..HEADER) {
-                let length = header.get_u32_le() as usize;
-                let (sandbox, call) = (header.get_u32_le(), header.get_u32_le());
-                let kind = Kind::from_byte(header.get_u8())
-                    .ok_or_else(|| io::Error::other("a frame of an unknown kind"))?;
-                if length > self.max_payload {
-                    return Err(io::Error::other(format!("a frame of {length} bytes")));
-                }
+            if let Some(header) = self.buffer.first_chunk() {
+                let (mut frame, length) = decode_header(header, self.max_payload)?;
                 wanted += length;
                 if self.buffer.len() >= wanted {
-                    let payload = self.buffer.split_to(wanted).freeze().slice(HEADER..);
-                    return Ok(Some(Frame { sandbox, call, kind, payload }));
+                    frame.payload = self.buffer.split_to(wanted).freeze().slice(HEADER..);
+                    return Ok(Some(frame));
                 }
             }
-            self.buffer.reserve((wanted - self.buffer.len()).max(MIN_READ / 2));
+            self.buffer.reserve((wanted - self.buffer.len()).max(MIN_READ));
             if self.stream.read_buf(&mut self.buffer).await? == 0 {
                 return Ok(None);
             }

@@ -5,7 +5,6 @@
 mod call;
 mod endpoint;
 pub(crate) mod frame;
-#[allow(dead_code)]
 pub(crate) mod serve;
 #[cfg(test)]
 mod tests;

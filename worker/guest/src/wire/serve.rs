@@ -31,6 +31,11 @@ pub fn decode_request(frame: &Frame) -> io::Result<request::Kind> {
     request.kind.ok_or_else(|| io::Error::other("a request of an unknown kind"))
 }
 
+pub fn request_frame(sandbox: u32, call: u32, request: request::Kind) -> Frame {
+    let payload = Request { kind: Some(request) }.encode_to_vec().into();
+    Frame { sandbox, call, kind: Kind::Request, payload }
+}
+
 pub fn reply_frame(sandbox: u32, call: u32, answer: Answer) -> Frame {
     Frame { sandbox, call, kind: Kind::Reply, payload: encode(answer) }
 }

@@ -1,0 +1,7 @@
+//! Tar archives of a live sandbox's folders.
+
+mod pack;
+mod unpack;
+
+pub use pack::{Packer, Upper};
+pub use unpack::unpack;

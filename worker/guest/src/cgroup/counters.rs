@@ -1,0 +1,88 @@
+//! Reads what a cgroup has used.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+
+use rollfarm_proto::guest::Usage;
+use rustix::fs::OFlags;
+
+use super::Version;
+use crate::folder;
+
+/// The cgroup `name`, under the folders of the controllers that count memory and CPU time.
+pub struct Counters<'a> {
+    pub version: Version,
+    pub memory: BorrowedFd<'a>,
+    pub cpu: BorrowedFd<'a>,
+    pub name: &'a str,
+}
+
+impl Counters<'_> {
+    /// Reads the cgroup that a container engine shows at /sys/fs/cgroup.
+    pub fn of_container<T>(read: impl FnOnce(Counters<'_>) -> io::Result<T>) -> io::Result<T> {
+        let root = folder::open("/sys/fs/cgroup")?;
+        let Ok(memory) = folder::follow(&root, "memory") else {
+            let root = root.as_fd();
+            return read(Counters { version: Version::V2, memory: root, cpu: root, name: "." });
+        };
+        let cpu = folder::follow(&root, "cpuacct")?;
+        read(Counters { version: Version::V1, memory: memory.as_fd(), cpu: cpu.as_fd(), name: "." })
+    }
+
+    fn number(&self, root: BorrowedFd<'_>, file: &str, key: &str) -> io::Result<u64> {
+        let text =
+            folder::read_start(root, format!("{}/{file}", self.name), OFlags::empty(), 4096)?;
+        number(&text, key).ok_or_else(|| io::Error::other(format!("{file} holds no number")))
+    }
+
+    pub fn usage(&self) -> io::Result<Usage> {
+        let (cpu_microseconds, peak_memory_bytes) = match self.version {
+            Version::V1 => (
+                self.number(self.cpu, "cpuacct.usage", "")? / 1000,
+                self.number(self.memory, "memory.max_usage_in_bytes", "")?,
+            ),
+            // `memory.peak` came with Linux 5.19.
+            Version::V2 => (
+                self.number(self.cpu, "cpu.stat", "usage_usec ")?,
+                self.number(self.memory, "memory.peak", "")
+                    .or_else(|_| self.number(self.memory, "memory.current", ""))?,
+            ),
+        };
+        Ok(Usage { cpu_microseconds, peak_memory_bytes })
+    }
+
+    pub fn oom_kills(&self) -> io::Result<OomKills> {
+        let file = if self.version == Version::V1 { "memory.oom_control" } else { "memory.events" };
+        let path = format!("{}/{file}", self.name);
+        folder::open_file(self.memory, path, OFlags::RDONLY, 0).map(OomKills)
+    }
+}
+
+fn number(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(key)?.trim().parse().ok())
+}
+
+/// How many processes the kernel has killed at a cgroup's memory limit.
+pub struct OomKills(File);
+
+impl OomKills {
+    pub fn count(&self) -> u64 {
+        let mut buffer = [0; 256];
+        let length = self.0.read_at(&mut buffer, 0).unwrap_or(0);
+        number(&String::from_utf8_lossy(&buffer[..length]), "oom_kill ").unwrap_or(0)
+    }
+}
+
+impl From<OwnedFd> for OomKills {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd.into())
+    }
+}
+
+impl AsFd for OomKills {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

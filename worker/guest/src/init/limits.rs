@@ -1,0 +1,185 @@
+//! A sandbox's limits as its init sees them: it reports which were hit, and holds those that no
+//! cgroup does.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use nix::sys::resource::{Resource, UsageWho, getrusage};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::statvfs::statvfs;
+use nix::sys::time::TimeValLike;
+use nix::unistd::Pid;
+use rollfarm_proto::guest::{Create, Exit, Usage};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::processes::{self, Stat};
+use crate::cgroup::{Counters, OomKills};
+
+/// How often memory is looked at while a command runs, and while only background jobs do.
+const BUSY_POLL: Duration = Duration::from_millis(10);
+const IDLE_POLL: Duration = Duration::from_millis(250);
+const PAGE: u64 = 4096;
+/// A write can fail with a few pages still free.
+const NEARLY_FULL: u64 = 16 * PAGE;
+
+pub struct Limits {
+    asked: Create,
+    oom_kills: Option<OomKills>,
+    files_on_disk: bool,
+    running: Cell<u32>,
+    started: Notify,
+    polled_kills: Cell<u64>,
+    disk_kills: Cell<u64>,
+    /// What the kernel does not count for init: polled memory, and forks of the warm interpreter.
+    uncounted: Cell<Usage>,
+}
+
+impl Limits {
+    pub fn new(asked: Create, oom_kills: Option<OomKills>, files_on_disk: bool) -> Self {
+        Self {
+            asked: Create { root: None, ..asked },
+            oom_kills,
+            files_on_disk,
+            running: Cell::default(),
+            started: Notify::new(),
+            polled_kills: Cell::default(),
+            disk_kills: Cell::default(),
+            uncounted: Cell::default(),
+        }
+    }
+
+    pub fn are_polled(&self) -> bool {
+        self.oom_kills.is_none()
+    }
+
+    pub fn rlimits(&self) -> Vec<(Resource, u64, u64)> {
+        let mut limits = vec![(Resource::RLIMIT_CORE, 0)];
+        if self.files_on_disk {
+            limits.push((Resource::RLIMIT_FSIZE, self.asked.disk_bytes));
+        }
+        if self.are_polled() {
+            limits.push((Resource::RLIMIT_NPROC, u64::from(self.asked.pids) + 1));
+        }
+        limits.into_iter().map(|(resource, limit)| (resource, limit, limit)).collect()
+    }
+
+    fn memory_kills(&self) -> u64 {
+        self.oom_kills.as_ref().map_or(self.polled_kills.get(), OomKills::count)
+    }
+
+    pub fn note_out_of_disk(&self) {
+        self.disk_kills.update(|kills| kills + 1);
+    }
+
+    pub fn note_usage(&self, usage: Usage) {
+        self.uncounted.update(|sum| Usage {
+            cpu_microseconds: sum.cpu_microseconds + usage.cpu_microseconds,
+            peak_memory_bytes: sum.peak_memory_bytes.max(usage.peak_memory_bytes),
+        });
+    }
+
+    /// Starts to watch over a command.
+    pub fn start(&self) -> Span<'_> {
+        self.running.update(|running| running + 1);
+        self.started.notify_one();
+        Span {
+            limits: self,
+            since: Instant::now(),
+            memory_kills: self.memory_kills(),
+            disk_kills: self.disk_kills.get(),
+        }
+    }
+
+    pub fn usage(&self) -> Usage {
+        if let Ok(usage) = Counters::of_container(|counters| counters.usage()) {
+            return usage;
+        }
+        let mut usage = self.uncounted.get();
+        if let Ok(reaped) = getrusage(UsageWho::RUSAGE_CHILDREN) {
+            usage.cpu_microseconds +=
+                (reaped.user_time() + reaped.system_time()).num_microseconds() as u64;
+            usage.peak_memory_bytes = usage.peak_memory_bytes.max(reaped.max_rss() as u64 * 1024);
+        }
+        let alive: Duration =
+            processes::all().into_iter().filter_map(Stat::of).map(|s| s.cpu_time).sum();
+        usage.cpu_microseconds += alive.as_micros() as u64;
+        usage
+    }
+
+    /// Does what the kernel would: kills the largest process when the sandbox is over its limit.
+    pub async fn poll_memory(&self) {
+        loop {
+            let everyone = processes::all();
+            match (self.running.get(), everyone.is_empty()) {
+                (0, true) => self.started.notified().await,
+                (0, false) => drop(timeout(IDLE_POLL, self.started.notified()).await),
+                _ => sleep(BUSY_POLL).await,
+            }
+            let (mut total, mut largest) = self.memory(resident);
+            if total > self.asked.memory_bytes {
+                (total, largest) = self.memory(|pid| proportional(pid).or_else(|| resident(pid)));
+            }
+            self.note_usage(Usage { cpu_microseconds: 0, peak_memory_bytes: total });
+            if let Some(largest) = largest.filter(|_| total > self.asked.memory_bytes) {
+                self.polled_kills.update(|kills| kills + 1);
+                let _ = kill(largest, Signal::SIGKILL);
+            }
+        }
+    }
+
+    /// The memory in use, and the process with the most.
+    fn memory(&self, size: impl Fn(Pid) -> Option<u64>) -> (u64, Option<Pid>) {
+        let sizes: Vec<_> =
+            processes::all().into_iter().filter_map(|pid| Some((size(pid)?, pid))).collect();
+        let used =
+            |path| statvfs(path).map_or(0, |fs| (fs.blocks() - fs.blocks_free()) * fs.block_size());
+        let files = used("/dev/shm") + if self.files_on_disk { 0 } else { used("/") };
+        let total = files + sizes.iter().map(|(size, _)| size).sum::<u64>();
+        (total, sizes.into_iter().max().map(|(_, pid)| pid))
+    }
+}
+
+/// Quick to read, but counts the pages that forks share once for each of them.
+fn resident(pid: Pid) -> Option<u64> {
+    Some(processes::read(pid, "statm")?.split(' ').nth(1)?.parse::<u64>().ok()? * PAGE)
+}
+
+fn proportional(pid: Pid) -> Option<u64> {
+    let sums = processes::read(pid, "smaps_rollup")?;
+    let line = sums.lines().find_map(|line| line.strip_prefix("Pss:"))?;
+    Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+}
+
+/// The time during which one command runs.
+pub struct Span<'a> {
+    limits: &'a Limits,
+    since: Instant,
+    memory_kills: u64,
+    disk_kills: u64,
+}
+
+impl Span<'_> {
+    /// The command's exit, with the limits that were hit meanwhile.
+    pub fn exit(self, code: i32) -> Exit {
+        let full = |fs: nix::sys::statvfs::Statvfs| {
+            !fs.flags().contains(nix::sys::statvfs::FsFlags::ST_RDONLY)
+                && fs.blocks_available().saturating_mul(fs.block_size()) < NEARLY_FULL
+        };
+        Exit {
+            code,
+            out_of_memory: self.limits.memory_kills() > self.memory_kills,
+            out_of_disk: self.limits.disk_kills.get() > self.disk_kills
+                || code == 128 + Signal::SIGXFSZ as i32
+                || !self.limits.files_on_disk && statvfs("/").is_ok_and(full),
+            duration_microseconds: self.since.elapsed().as_micros() as u64,
+            ..Exit::default()
+        }
+    }
+}
+
+impl Drop for Span<'_> {
+    fn drop(&mut self) {
+        self.limits.running.update(|running| running - 1);
+    }
+}

@@ -1,0 +1,108 @@
+//! What a shell leaves for the next one: a script that sets its variables and functions again.
+
+use bytes::Bytes;
+
+/// The first line of a whole state. One without it has only the exported variables.
+pub const WHOLE: &str = "#whole";
+/// The last line of either. One without it was cut short.
+pub const END: &str = "#end";
+/// Variables that belong to one shell process, or to one episode. Copying RANDOM, for one, would
+/// give all forks the same numbers.
+const NOT_KEPT: [&str; 19] = [
+    "_",
+    "DIRSTACK",
+    "EPOCHREALTIME",
+    "EPOCHSECONDS",
+    "EUID",
+    "FUNCNAME",
+    "GROUPS",
+    "HISTCMD",
+    "LINENO",
+    "OPTIND",
+    "PIPESTATUS",
+    "PPID",
+    "RANDOM",
+    "ROLLFARM_SEED",
+    "SECONDS",
+    "SHELLOPTS",
+    "SHLVL",
+    "SRANDOM",
+    "UID",
+];
+
+#[derive(Default)]
+pub struct State {
+    whole: Vec<u8>,
+    /// Newer than `whole`, if not empty.
+    exports: Vec<u8>,
+}
+
+impl State {
+    pub fn from_bytes(script: &[u8]) -> Self {
+        Self { whole: script.into(), exports: Vec::new() }
+    }
+
+    pub fn to_bytes(&self) -> Bytes {
+        [&self.whole[..], &self.exports].concat().into()
+    }
+
+    /// Takes in what a shell has written down.
+    pub fn update(&mut self, written: &[u8]) {
+        if !written.trim_ascii_end().ends_with(END.as_bytes()) {
+            return;
+        }
+        let lines = written.split_inclusive(|byte| *byte == b'\n');
+        let kept =
+            lines.filter(|line| variable(line).is_none_or(is_kept)).flatten().copied().collect();
+        if written.starts_with(WHOLE.as_bytes()) {
+            *self = Self { whole: kept, exports: Vec::new() };
+        } else {
+            self.exports = kept;
+        }
+    }
+
+    /// The script for a shell that has started with the variables `inherited`.
+    pub fn restoring<'a>(&self, inherited: impl Iterator<Item = &'a String>) -> Vec<u8> {
+        let script = self.to_bytes();
+        if script.is_empty() {
+            return Vec::new();
+        }
+        let is_name =
+            |name: &&String| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+        let unset = inherited.filter(is_name).filter(|name| is_kept(name));
+        let unset: String = unset.map(|name| format!("\\command unset {name}\n")).collect();
+        let go_back = r#"__rollfarm=${OLDPWD-}; \command cd "$PWD"; OLDPWD=$__rollfarm; \command unset __rollfarm"#;
+        [unset.as_bytes(), &script, go_back.as_bytes()].concat()
+    }
+}
+
+fn is_kept(name: &str) -> bool {
+    !NOT_KEPT.contains(&name) && (!name.starts_with("BASH") || name == "BASH_ENV")
+}
+
+/// The variable that a line of `declare -p`, `export -p` or `set` is about.
+fn variable(line: &[u8]) -> Option<&str> {
+    let head = line.split(|byte| matches!(byte, b'=' | b'\n')).next()?;
+    match str::from_utf8(head).ok()?.split(' ').collect::<Vec<_>>()[..] {
+        ["declare", _, name] | ["export", name] | [name] => Some(name),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::State;
+
+    #[test]
+    fn a_state_keeps_the_newest_of_what_was_written_whole() {
+        let mut state = State::default();
+        state.update(b"#whole\ndeclare -i RANDOM=\"7\"\ndeclare -- a=\"1\"\nPPID='1'\n#end\n");
+        state.update(b"declare -x B=\"1\"\n#end\n");
+        state.update(b"declare -x B=\"2\"\ndeclare -x ROLLFARM_SEED=\"5\"\n#end\n");
+        state.update(b"declare -x B=\"cut sh");
+        assert_eq!(
+            state.to_bytes(),
+            "#whole\ndeclare -- a=\"1\"\n#end\ndeclare -x B=\"2\"\n#end\n"
+        );
+    }
+}

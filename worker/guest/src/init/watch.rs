@@ -1,0 +1,58 @@
+//! Decides when a command must be stopped.
+
+use std::future::pending;
+use std::time::Duration;
+
+use rollfarm_proto::guest::Bounds;
+use tokio::time::{Instant, sleep};
+
+use super::family::Family;
+use crate::wire::serve::Sink;
+
+const LOOKS: u32 = 20;
+const SHORTEST_GAP: Duration = Duration::from_millis(20);
+const LONGEST_GAP: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stop {
+    TimedOut,
+    Cancelled,
+}
+
+pub async fn must_stop(bounds: &Bounds, family: &Family, sink: &Sink) -> Stop {
+    let limit = |milliseconds| (milliseconds > 0).then(|| Duration::from_millis(milliseconds));
+    let wall = async {
+        match limit(bounds.timeout_milliseconds) {
+            Some(limit) => sleep(limit).await,
+            None => pending().await,
+        }
+    };
+    let cpu = async {
+        match limit(bounds.cpu_milliseconds) {
+            Some(limit) => spend(limit, family).await,
+            None => pending().await,
+        }
+    };
+    tokio::select! {
+        () = wall => Stop::TimedOut,
+        () = cpu => Stop::TimedOut,
+        () = sink.cancelled() => Stop::Cancelled,
+    }
+}
+
+/// Returns once a family has used `limit` of CPU time, or has slept for as long. Time spent waiting
+/// for a processor is neither, so the machine's load cannot bring this any nearer.
+async fn spend(limit: Duration, family: &Family) {
+    let gap = (limit / LOOKS).clamp(SHORTEST_GAP, LONGEST_GAP);
+    let (mut used, mut slept) = (Duration::ZERO, Duration::ZERO);
+    while used < limit && slept < limit {
+        let since = Instant::now();
+        sleep(gap).await;
+        let (now_used, busy) = family.activity();
+        if !busy {
+            // A gap that load has stretched counts as a plain one.
+            slept += since.elapsed().min(gap).saturating_sub(now_used.saturating_sub(used));
+        }
+        used = used.max(now_used);
+    }
+}

@@ -1,0 +1,137 @@
+//! A sandbox's /dev, /proc and /sys, its host name and its loopback.
+
+use std::fs;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use nix::mount::MsFlags;
+use rustix::net::{AddressFamily, SocketType};
+
+use super::mounts::{self, INERT};
+use super::{Stage, Users, place};
+
+pub const HOST_NAME: &str = "sandbox";
+const DEVICES: [&str; 6] = ["full", "null", "random", "tty", "urandom", "zero"];
+const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("fd", "/proc/self/fd"),
+    ("stdin", "/proc/self/fd/0"),
+    ("stdout", "/proc/self/fd/1"),
+    ("stderr", "/proc/self/fd/2"),
+    ("ptmx", "pts/ptmx"),
+];
+/// Terminals come out of one pool for the whole host.
+const MAX_TERMINALS: u32 = 64;
+/// The parts of /proc that Docker hides, and those that it makes read-only.
+const HIDDEN: [&str; 10] = [
+    "acpi",
+    "asound",
+    "interrupts",
+    "kcore",
+    "keys",
+    "latency_stats",
+    "sched_debug",
+    "scsi",
+    "timer_list",
+    "timer_stats",
+];
+const READ_ONLY: [&str; 5] = ["bus", "fs", "irq", "sys", "sysrq-trigger"];
+/// All of /sys that a sandbox sees. Programs count and identify processors there.
+const PROCESSORS: &str = "devices/system";
+
+/// Builds, once for the slot, the parts that every sandbox binds. `owner` is a sandbox's root.
+pub fn build_templates(stage: &Path, owner: u32) -> Result<()> {
+    let options = format!("mode=755,size=64k,uid={owner},gid={owner}");
+    let template = |name| -> Result<_> {
+        let path = stage.join(name);
+        fs::create_dir(&path)?;
+        mounts::fresh("tmpfs", &path, INERT, &options)?;
+        Ok(path)
+    };
+    let dev = template(place::DEV)?;
+    for name in DEVICES {
+        fs::write(dev.join(name), "")?;
+        mounts::bind(Path::new("/dev").join(name), dev.join(name))?;
+        // A writable bind would carry its times from one sandbox to the next.
+        mounts::seal(dev.join(name))?;
+    }
+    for (name, target) in DEVICE_LINKS {
+        symlink(target, dev.join(name))?;
+    }
+    fs::create_dir(dev.join("pts"))?;
+    fs::create_dir(dev.join("shm"))?;
+    let sys = template(place::SYS)?;
+    let processors = Path::new("/sys").join(PROCESSORS);
+    if processors.is_dir() {
+        fs::create_dir_all(sys.join(PROCESSORS))?;
+        mounts::bind(processors, sys.join(PROCESSORS))?;
+        mounts::seal(sys.join(PROCESSORS))?;
+    }
+    for template in [dev, sys, template(place::EMPTY)?] {
+        mounts::seal(template)?;
+    }
+
+    for top in [place::TOP, place::TOP_WITH_HOSTS] {
+        for mount_point in ["dev", "proc", "sys"] {
+            fs::create_dir_all(stage.join(top).join(mount_point))?;
+        }
+    }
+    let etc = stage.join(place::TOP_WITH_HOSTS).join("etc");
+    fs::create_dir(&etc)?;
+    let hosts = format!("127.0.0.1\tlocalhost\n::1\tip6-localhost\n127.0.1.1\t{HOST_NAME}\n");
+    fs::write(etc.join("hosts"), hosts)?;
+    for path in [etc.join("hosts"), etc] {
+        std::os::unix::fs::chown(path, Some(owner), Some(owner))?;
+    }
+    Ok(())
+}
+
+/// Mounts /dev and /sys in the working directory.
+pub fn mount_templates(stage: &Stage) -> Result<()> {
+    mounts::bind(stage.path.join(place::DEV), "dev")?;
+    mounts::bind(stage.path.join(place::SYS), "sys")
+}
+
+/// Mounts, in the working directory, what is new for each sandbox.
+pub fn mount_own(stage: &Stage, memory_bytes: u64) -> Result<()> {
+    let group = if matches!(stage.users, Users::Single) { "" } else { ",gid=5" };
+    let terminals = format!("newinstance,ptmxmode=0666,mode=0620,max={MAX_TERMINALS}{group}");
+    let no_programs = MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC;
+    mounts::fresh("devpts", "dev/pts", no_programs, &terminals)?;
+    mounts::fresh("tmpfs", "dev/shm", INERT, &format!("mode=1777,size={memory_bytes}"))?;
+    mounts::fresh("proc", "proc", INERT | no_programs, "")?;
+    // The slot's /proc has the same entries, and the kernel has them cached.
+    let entry = |name| fs::metadata(stage.path.join(place::PROC).join(name)).ok();
+    let proc = Path::new("proc");
+    for name in HIDDEN {
+        match entry(name) {
+            Some(entry) if entry.is_dir() => {
+                mounts::bind(stage.path.join(place::EMPTY), proc.join(name))?
+            }
+            Some(_) => mounts::bind("dev/null", proc.join(name))?,
+            None => {}
+        }
+    }
+    for name in READ_ONLY.into_iter().filter(|name| entry(name).is_some()) {
+        mounts::bind(proc.join(name), proc.join(name))?;
+        mounts::seal_with(proc.join(name), INERT | no_programs)?;
+    }
+    Ok(())
+}
+
+/// Names the new UTS namespace, and brings up the new network namespace's only interface.
+pub fn start_network() -> Result<()> {
+    nix::unistd::sethostname(HOST_NAME).context("setting the host name")?;
+    let socket = rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, None)?;
+    let mut name = [0; libc::IFNAMSIZ];
+    name[..2].copy_from_slice(&b"lo".map(|byte| byte as libc::c_char));
+    let flags = (libc::IFF_UP | libc::IFF_LOOPBACK | libc::IFF_RUNNING) as libc::c_short;
+    let request = libc::ifreq {
+        ifr_name: name,
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: flags },
+    };
+    // SAFETY: SIOCSIFFLAGS reads one `ifreq`, which outlives the call.
+    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request) };
+    nix::errno::Errno::result(result).map(drop).context("bringing up the loopback")
+}

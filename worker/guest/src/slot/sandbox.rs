@@ -1,0 +1,240 @@
+//! One sandbox, as the supervisor sees it: from outside.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use rollfarm_proto::guest::failure::Cause;
+use rollfarm_proto::guest::{Create, Failure, reply, request};
+use tokio::sync::{SetOnce, mpsc};
+use tokio::task::{spawn_blocking, spawn_local};
+use tokio::time::{Instant, sleep};
+
+use super::{Slot, Workshop};
+use crate::cgroup::Group;
+use crate::children::Child;
+use crate::jail::root::Changes;
+use crate::jail::{Gifts, Made};
+use crate::layer;
+use crate::stream::Duplex;
+use crate::wire::frame::{self, Frame, Kind, MAX_CHUNK, Reader};
+use crate::wire::serve::{self, Answer, DONE, Endpoint, failure};
+
+const FREEZE_PATIENCE: Duration = Duration::from_secs(10);
+const FREEZE_GLANCE: Duration = Duration::from_millis(1);
+
+/// What exists of a sandbox outside itself.
+#[derive(Clone)]
+pub struct Body {
+    init: Child,
+    pub files: Arc<Made>,
+    pub group: Option<Arc<Group>>,
+}
+
+pub struct Sandbox {
+    pub id: u32,
+    pub plan: Create,
+    pub changes: Changes,
+    to_init: mpsc::UnboundedSender<Frame>,
+    /// Those that init has yet to answer.
+    calls: RefCell<HashSet<u32>>,
+    /// Set once making it has worked or failed.
+    made: SetOnce<()>,
+    body: RefCell<Option<Body>>,
+    death: SetOnce<Failure>,
+    frozen: Cell<bool>,
+}
+
+impl Sandbox {
+    /// Starts making a sandbox. Frames for it wait in its socket meanwhile.
+    pub fn start(slot: &Rc<Slot>, id: u32, plan: Create) -> io::Result<Rc<Self>> {
+        slot.living.try_acquire().map_err(|_| io::Error::other("too many sandboxes"))?.forget();
+        let (to_init, queue) = mpsc::unbounded_channel();
+        let sandbox = Rc::new(Self {
+            id,
+            changes: Changes::for_sandbox(&slot.workshop.stage, id, &plan),
+            plan,
+            to_init,
+            calls: RefCell::default(),
+            made: SetOnce::new(),
+            body: RefCell::default(),
+            death: SetOnce::new(),
+            frozen: Cell::new(false),
+        });
+        let (slot, this) = (slot.clone(), sandbox.clone());
+        spawn_local(async move {
+            let Err(death) = this.live(&slot, queue).await;
+            let _ = this.made.set(());
+            this.die(death, &slot.endpoint);
+        });
+        Ok(sandbox)
+    }
+
+    /// Makes the sandbox and passes its frames on, until it dies.
+    async fn live(
+        self: &Rc<Self>,
+        slot: &Slot,
+        queue: mpsc::UnboundedReceiver<Frame>,
+    ) -> Result<std::convert::Infallible, Failure> {
+        let broken = |error: io::Error| failure(Cause::Guest, error);
+        let (ours, theirs) = UnixStream::pair().map_err(broken)?;
+        let interpreter = slot.interpreters.socket(self.plan.interpreter);
+        let (id, plan) = (self.id, self.plan.clone());
+        let (made, group) =
+            slot.make(move |workshop| make(workshop, id, plan, theirs.into(), interpreter)).await?;
+        let init = slot.children.adopt(made.pid);
+        self.body.replace(Some(Body { init, files: Arc::new(made), group: group.map(Arc::new) }));
+        let _ = self.made.set(());
+        slot.disk.add(self);
+
+        let (reader, writer) = Duplex::Socket(ours.into()).split().map_err(broken)?;
+        spawn_local(frame::write_all(writer, queue));
+        let mut reader = Reader::new(reader, MAX_CHUNK);
+        while let Ok(Some(frame)) = reader.next().await {
+            let mut calls = self.calls.borrow_mut();
+            // Whatever happens inside, a sandbox can speak only on its own calls.
+            if if frame.kind == Kind::Reply {
+                calls.remove(&frame.call)
+            } else {
+                calls.contains(&frame.call)
+            } {
+                slot.endpoint.post(Frame { sandbox: self.id, ..frame });
+            }
+        }
+        let group = self.body.borrow().as_ref().and_then(|body| body.group.clone());
+        Err(if group.is_some_and(|group| group.oom_kills().is_ok_and(|kills| kills.count() > 0)) {
+            failure(Cause::OutOfMemory, "the sandbox was killed at its memory limit")
+        } else {
+            failure(Cause::SandboxDied, "the sandbox's first process died")
+        })
+    }
+
+    /// Kills the sandbox, and fails its calls. The first reason given is the one that stands.
+    pub fn die(&self, reason: Failure, endpoint: &Endpoint) {
+        let _ = self.death.set(reason);
+        if let Some(body) = &*self.body.borrow() {
+            body.init.signal(Signal::SIGKILL);
+            if let Some(group) = body.group.as_ref().filter(|_| self.frozen.take()) {
+                let _ = group.freeze(false);
+            }
+        }
+        for call in self.calls.take() {
+            self.fail(call, endpoint);
+        }
+    }
+
+    fn fail(&self, call: u32, endpoint: &Endpoint) {
+        if let Some(death) = self.death.get() {
+            endpoint.post(serve::reply_frame(self.id, call, Err(death.clone())));
+        }
+    }
+
+    pub async fn death(&self) -> Failure {
+        self.death.wait().await.clone()
+    }
+
+    pub fn is_dead(&self) -> bool {
+        self.death.initialized()
+    }
+
+    /// Passes on a frame from the worker.
+    pub fn forward(&self, frame: Frame, endpoint: &Endpoint) {
+        match (frame.kind, self.is_dead()) {
+            (Kind::Request, true) => return self.fail(frame.call, endpoint),
+            (Kind::Request, false) => drop(self.calls.borrow_mut().insert(frame.call)),
+            _ => {}
+        }
+        let _ = self.to_init.send(frame);
+    }
+
+    /// Makes a call of the supervisor's own, whose reply goes nowhere.
+    pub fn tell(&self, request: request::Kind) {
+        let _ = self.to_init.send(serve::request_frame(self.id, 0, request));
+    }
+
+    pub async fn body(&self) -> Result<Body, Failure> {
+        self.made.wait().await;
+        let body = self.body.borrow().clone();
+        match body {
+            Some(body) => Ok(body),
+            None => Err(self.death().await),
+        }
+    }
+
+    async fn group(&self) -> Result<Arc<Group>, Failure> {
+        self.body().await?.group.ok_or_else(|| failure(Cause::Guest, "the sandbox has no cgroup"))
+    }
+
+    pub async fn measure(&self) -> Answer {
+        let usage = self.group().await?.usage();
+        usage.map(reply::Kind::Usage).map_err(|error| failure(Cause::Guest, error))
+    }
+
+    pub async fn freeze(&self, frozen: bool) -> Answer {
+        let broken = |error| failure(Cause::Guest, error);
+        let group = self.group().await?;
+        if let Some(death) = self.death.get() {
+            return Err(death.clone());
+        }
+        self.frozen.set(frozen);
+        group.freeze(frozen).map_err(broken)?;
+        // A process deep in the kernel stops when it comes out, which need not be waited for.
+        let deadline = Instant::now() + FREEZE_PATIENCE;
+        while self.frozen.get() && !group.is_frozen().map_err(broken)? && Instant::now() < deadline
+        {
+            sleep(FREEZE_GLANCE).await;
+        }
+        DONE
+    }
+
+    pub async fn destroy(&self, slot: &Slot) -> Answer {
+        self.made.wait().await;
+        let frozen = self.frozen.take();
+        let body = self.body.take();
+        self.die(failure(Cause::Guest, "the sandbox was destroyed"), &slot.endpoint);
+        let mut cgroup = None;
+        if let Some(Body { init, files, group }) = body {
+            // With these closed first, it is the dying init that waits for the unmounts.
+            drop(files);
+            init.signal(Signal::SIGKILL);
+            if let Some(group) = group.as_ref().filter(|_| frozen) {
+                let _ = group.freeze(false);
+            }
+            init.wait().await;
+            cgroup = group;
+        }
+        let scratch = matches!(self.changes, Changes::Disk(_))
+            .then(|| slot.workshop.stage.path.join(self.changes.path()));
+        let removed = spawn_blocking(move || {
+            drop(cgroup);
+            scratch.map_or(Ok(()), |scratch| layer::remove(&scratch))
+        });
+        let removed = removed.await.unwrap_or_else(|error| Err(error.into()));
+        slot.living.add_permits(1);
+        removed.map_err(|error| failure(Cause::Guest, error)).and(DONE)
+    }
+}
+
+fn make(
+    workshop: &Workshop,
+    id: u32,
+    plan: Create,
+    socket: OwnedFd,
+    interpreter: Option<OwnedFd>,
+) -> anyhow::Result<(Made, Option<Group>)> {
+    let group =
+        workshop.cgroups.as_ref().map(|cgroups| Group::create(cgroups, id, &plan)).transpose()?;
+    let gifts = Gifts {
+        socket,
+        interpreter,
+        oom_kills: group.as_ref().map(Group::oom_kills).transpose()?,
+        cgroup_doors: group.as_ref().map(Group::doors).transpose()?.unwrap_or_default(),
+    };
+    Ok((workshop.spawner.make(&workshop.stage, id, request::Kind::Create(plan), gifts)?, group))
+}
