@@ -15,7 +15,7 @@ pub struct Config {
     pub pool: crate::pool::Config,
     pub docker: crate::runtime::DockerConfig,
     pub snapshots: Snapshots,
-    pub network: Network,
+    pub network: crate::egress::Config,
     /// Host folders that tasks may mount read-only, by name.
     pub mounts: BTreeMap<String, PathBuf>,
 }
@@ -79,21 +79,5 @@ pub struct Snapshots {
 impl Default for Snapshots {
     fn default() -> Self {
         Self { expire_after: Duration::from_secs(30 * 24 * 3600) }
-    }
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Network {
-    /// Addresses that are not public but that the proxy may reach, such as a package mirror's:
-    /// `10.1.2.3`, `10.1.2.3:3142` or `10.1.0.0/16`.
-    pub allow_private: Vec<String>,
-    /// Connections that one episode may have open at once. Further ones wait.
-    pub max_connections: u32,
-}
-
-impl Default for Network {
-    fn default() -> Self {
-        Self { allow_private: Vec::new(), max_connections: 64 }
     }
 }

@@ -3,6 +3,7 @@
 pub mod config;
 pub mod daemon;
 pub mod doctor;
+pub mod egress;
 pub mod fault;
 pub mod images;
 pub mod pool;
