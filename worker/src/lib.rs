@@ -7,9 +7,11 @@ pub mod egress;
 pub mod fault;
 pub mod images;
 pub mod pool;
+pub mod prepare;
 pub mod runtime;
 mod session;
 mod state;
+pub mod verify;
 
 pub use session::dial;
 

@@ -1,0 +1,186 @@
+//! Gives a task its sandbox, as the policy first sees it.
+
+mod account;
+pub(crate) mod parcel;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rollfarm_proto::guest::{Bounds, Command, Context, Spawn, request, spawn::Program};
+use rollfarm_proto::v1::{File, Task};
+
+pub(crate) use self::account::Account;
+use self::parcel::Parcel;
+use crate::egress::Egress;
+use crate::fault::Fault;
+use crate::images::{Image, Store};
+use crate::pool::{Loss, Pool, Ran, Sandbox, Spec};
+use crate::verify;
+
+const SETUP_MILLISECONDS: u64 = 30 * 60 * 1000;
+/// For the guest's own programs, which move files.
+pub(crate) const CHORE: Bounds =
+    Bounds { timeout_milliseconds: 10 * 60 * 1000, cpu_milliseconds: 0, output_bytes: 16 << 20 };
+/// How much of a failed command's output goes into an error.
+const MAX_COMPLAINT: usize = 4096;
+
+/// All that it takes to make an episode's sandboxes.
+#[derive(Clone)]
+pub struct Stage {
+    pub pool: Pool,
+    pub store: Store,
+    pub egress: Egress,
+    pub owner: String,
+    pub runtime: String,
+    pub task: Arc<Task>,
+    /// A snapshot's image holds what the policy did.
+    pub image: Arc<Image>,
+    pub seed: Option<i64>,
+    /// Whether Python checks may fork from a warm interpreter.
+    pub warm: bool,
+}
+
+impl Stage {
+    /// The policy's user, folder and variables.
+    pub fn context(&self) -> Context {
+        let user = if self.task.user.is_empty() { &self.image.user } else { &self.task.user };
+        let mut env = [self.image.env.clone(), self.egress.env()].concat();
+        env.extend(assignments(&self.task.env));
+        env.extend(self.seed.map(|seed| format!("ROLLFARM_SEED={seed}")));
+        Context { user: user.clone(), cwd: self.workdir(), env, make_cwd: true }
+    }
+
+    /// Takes a sandbox. One that is `fresh`, not from a snapshot, gets the task's files and set-up.
+    pub async fn sandbox(&self, fresh: bool) -> Result<Sandbox, Fault> {
+        let spec = Spec {
+            owner: self.owner.clone(),
+            runtime: self.runtime.clone(),
+            image: self.image.clone(),
+            limits: self.task.limits.unwrap_or_default(),
+            mounts: self.task.mounts.clone(),
+            workdir: self.workdir(),
+            // An interpreter serves other episodes too, so it never starts from a policy's files.
+            interpreter: (fresh && self.warm).then(|| verify::interpreter(self)).flatten(),
+        };
+        let sandbox = self.pool.take(&spec).await?;
+        if fresh {
+            self.furnish(&sandbox).await?;
+            verify::rehearse(self, &sandbox).await?;
+        }
+        Ok(sandbox)
+    }
+
+    pub(crate) fn workdir(&self) -> String {
+        let (task, image) = (&self.task.workdir, &self.image.workdir);
+        parcel::absolute("/", if task.is_empty() { image } else { task })
+    }
+
+    /// `files`, with absolute paths.
+    pub(crate) fn placed(&self, files: &[File]) -> Vec<File> {
+        let workdir = self.workdir();
+        let place =
+            |file: &File| File { path: parcel::absolute(&workdir, &file.path), ..file.clone() };
+        files.iter().map(place).collect()
+    }
+
+    async fn furnish(&self, sandbox: &Sandbox) -> Result<(), Fault> {
+        let context = self.context();
+        let no_user = |loss| blame_task(&format!("cannot run as `{}`", context.user), loss);
+        let owner = match Account::find(sandbox, &context).await {
+            Ok(account) => Some(account),
+            // The set-up may be what makes the user.
+            Err(Loss::Refused(_)) if !self.task.setup.is_empty() => None,
+            Err(loss) => return Err(no_user(loss)),
+        };
+        let root = Account::default();
+        let mut files = self.placed(&self.task.files);
+        if owner.as_ref().is_some_and(|owner| owner.uid != 0) {
+            files.splice(..0, folders_above(&files, &context.cwd));
+        }
+        let parcel = Parcel { files, remove: Vec::new() };
+        let delivered = parcel.deliver(sandbox, owner.as_ref().unwrap_or(&root)).await;
+        delivered.map_err(|loss| blame_task("cannot put in the task's files", loss))?;
+        if !self.task.setup.is_empty() {
+            self.egress.during(sandbox, self.set_up(sandbox)).await?;
+        }
+        if owner.is_none() {
+            Account::find(sandbox, &context).await.map_err(no_user)?;
+        }
+        Ok(())
+    }
+
+    async fn set_up(&self, sandbox: &Sandbox) -> Result<(), Fault> {
+        let context = Context { user: String::new(), ..self.context() };
+        let bounds = Bounds { timeout_milliseconds: SETUP_MILLISECONDS, ..CHORE };
+        let ran = sandbox.run(spawn(context, bounds, shell(&self.task.setup)), Bytes::new()).await;
+        match ran.map_err(|loss| blame_task("the set-up failed", loss))? {
+            ran if ran.exit.code == 0 && !ran.exit.timed_out => Ok(()),
+            ran => Err(Fault::Setup(format!("the set-up failed: {}", complaint(&ran)))),
+        }
+    }
+}
+
+/// The folders between `workdir` and the files, which should belong to the files' owner too.
+fn folders_above(files: &[File], workdir: &str) -> Vec<File> {
+    let above = files.iter().flat_map(|file| Path::new(&file.path).ancestors().skip(1));
+    let within: BTreeSet<_> =
+        above.filter(|path| workdir != "/" && path.starts_with(workdir)).collect();
+    let below = within.into_iter().filter(|path| *path != Path::new(workdir));
+    below.map(|path| parcel::folder(&path.to_string_lossy(), 0)).collect()
+}
+
+/// Before the policy has acted, what goes wrong inside a sandbox is the task's doing.
+pub(crate) fn blame_task(what: &str, loss: Loss) -> Fault {
+    match loss {
+        Loss::Fault(fault) => fault,
+        loss => Fault::Setup(format!("{what}: {loss}")),
+    }
+}
+
+pub(crate) fn assignments(env: &BTreeMap<String, String>) -> impl Iterator<Item = String> {
+    env.iter().map(|(name, value)| format!("{name}={value}"))
+}
+
+pub(crate) fn shell(command: &str) -> Program {
+    Program::Command(Command {
+        argv: ["/bin/sh", "-c", command].map(Into::into).into(),
+        terminal: None,
+    })
+}
+
+pub(crate) fn spawn(context: Context, bounds: Bounds, program: Program) -> request::Kind {
+    request::Kind::Spawn(Spawn {
+        context: Some(context),
+        bounds: Some(bounds),
+        program: Some(program),
+    })
+}
+
+pub(crate) async fn chore(
+    sandbox: &Sandbox,
+    context: Context,
+    program: Program,
+    input: Bytes,
+) -> Result<Ran, Loss> {
+    sandbox.run(spawn(context, CHORE, program), input).await
+}
+
+/// How a process ended, and the last that it printed.
+pub(crate) fn complaint(ran: &Ran) -> String {
+    let how = match ran.exit {
+        exit if exit.timed_out => "timed out".into(),
+        exit if exit.out_of_memory => "out of memory".into(),
+        exit if exit.out_of_disk => "out of disk".into(),
+        exit => format!("exit code {}", exit.code),
+    };
+    let tail = |bytes: &[u8]| {
+        String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(MAX_COMPLAINT / 2)..])
+            .into_owned()
+    };
+    match (tail(&ran.stdout) + &tail(&ran.stderr)).trim() {
+        "" => how,
+        printed => format!("{printed} ({how})"),
+    }
+}

@@ -1,0 +1,225 @@
+//! Turns what the policy left behind into a reward.
+//!
+//! Trainers mask null rewards, so nothing that the policy can cause gives one.
+
+mod artifacts;
+mod cases;
+mod command;
+mod python;
+mod reward;
+mod sieve;
+mod site;
+mod verdict;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rollfarm_proto::guest::{self, ReadFile, WriteFile, spawn::Program};
+use rollfarm_proto::v1::verifier::Check;
+use rollfarm_proto::v1::{Outcome, Status, Task, Verifier};
+
+pub(crate) use self::python::interpreter;
+use self::site::Site;
+use self::verdict::{Score, Stop, limit_met};
+pub use self::verdict::{Verdict, failed};
+use crate::fault::Fault;
+use crate::pool::{Loss, Ran, Sandbox};
+use crate::prepare::{Stage, chore, complaint, parcel};
+
+const DEFAULT_ANSWER_PATH: &str = "solution.py";
+
+/// Grades `answer` in a sandbox that nothing has used, or else the sandbox as the policy left it.
+pub async fn run(stage: &Stage, sandbox: &Sandbox, answer: Option<Bytes>) -> Verdict {
+    let Some(verifier @ Verifier { check: Some(check), .. }) = &stage.task.verifier else {
+        let (status, end_reason) = (Status::Unscored.into(), "closed".into());
+        return Verdict {
+            outcome: Outcome { status, end_reason, ..Outcome::default() },
+            observation: None,
+        };
+    };
+    let site = Site { stage, sandbox, verifier, check };
+    let mut second = guest::Usage::default();
+    // The policy's code runs in the one call that this takes, so it cannot have broken that call.
+    let untouched = answer.is_some() && matches!(check, Check::Python(_));
+    let result = match grade(site, answer, &mut second).await {
+        result if untouched => result,
+        result => site.lay_blame(result).await,
+    };
+    let mut verdict = Verdict::new(&stage.task, result);
+    verdict.outcome.cpu_seconds = second.cpu_microseconds as f64 / 1e6;
+    verdict.outcome.peak_memory_bytes = second.peak_memory_bytes;
+    verdict
+}
+
+/// Finds, before the policy acts, a verifier that could never work.
+pub(crate) async fn rehearse(stage: &Stage, sandbox: &Sandbox) -> Result<(), Fault> {
+    let Some(verifier @ Verifier { check: Some(check), .. }) = &stage.task.verifier else {
+        return Ok(());
+    };
+    let site = Site { stage, sandbox, verifier, check };
+    if has_own_image(verifier) {
+        stage.store.resolve(&verifier.image, verifier.build.as_ref()).await?;
+    } else if verifier.runtime.is_empty() {
+        site.rehearse().await?;
+    }
+    if is_separate(verifier) && artifacts::paths(site).iter().any(|path| path == "/") {
+        let advice = "give `artifacts` that name files or folders, or a `workdir`";
+        return Err(Fault::Unsupported(format!(
+            "all of / cannot go to a separate verifier; {advice}"
+        )));
+    }
+    Ok(())
+}
+
+fn has_own_image(verifier: &Verifier) -> bool {
+    !verifier.image.is_empty() || verifier.build.is_some()
+}
+
+fn is_separate(verifier: &Verifier) -> bool {
+    has_own_image(verifier) || !verifier.artifacts.is_empty() || !verifier.runtime.is_empty()
+}
+
+async fn grade(
+    site: Site<'_>,
+    answer: Option<Bytes>,
+    second: &mut guest::Usage,
+) -> Result<Score, Stop> {
+    let Site { stage, verifier, check, .. } = site;
+    let acted = answer.is_none();
+    if !verifier.keep_services && (acted || !stage.task.setup.is_empty()) {
+        site.kill_all().await?;
+    }
+    let source = match answer {
+        Some(answer) if python::runs(check) => Ok(answer),
+        Some(answer) => write_answer(site, answer).await?.map(|()| Bytes::new()),
+        None if python::runs(check) => read_answer(site).await?,
+        None => Ok(Bytes::new()),
+    };
+    let source = match source {
+        Ok(source) => source,
+        Err(ran) => return Ok(Score::fail(ran)),
+    };
+    if is_separate(verifier) {
+        // Boxed, so that the common case holds no room for it.
+        return Box::pin(grade_apart(site, source, second)).await;
+    }
+    site.put_tests(acted).await?;
+    judge(site, site.stage, source).await
+}
+
+async fn grade_apart(
+    policy: Site<'_>,
+    source: Bytes,
+    usage: &mut guest::Usage,
+) -> Result<Score, Stop> {
+    let stage = clean_stage(policy.stage, policy.verifier).await?;
+    let sandbox = stage.sandbox(true).await?;
+    let site = Site { stage: &stage, sandbox: &sandbox, ..policy };
+    let work = async {
+        artifacts::copy(policy, site).await?;
+        site.put_tests(false).await?;
+        judge(site, policy.stage, source).await
+    };
+    let result = site.lay_blame(stage.egress.during(&sandbox, work).await).await;
+    *usage = sandbox.usage().await;
+    result
+}
+
+/// The stage for a sandbox that the policy has never touched, in which its verifier runs.
+async fn clean_stage(stage: &Stage, verifier: &Verifier) -> Result<Stage, Fault> {
+    let mut task = Task::clone(&stage.task);
+    if has_own_image(verifier) {
+        // They were written for the policy's image.
+        (task.files, task.setup, task.user) = Default::default();
+        (task.image, task.build) = (verifier.image.clone(), verifier.build.clone());
+    }
+    task.verifier = Some(Verifier {
+        artifacts: Vec::new(),
+        runtime: String::new(),
+        image: String::new(),
+        build: None,
+        ..verifier.clone()
+    });
+    let runtime = if verifier.runtime.is_empty() { &stage.runtime } else { &verifier.runtime };
+    Ok(Stage {
+        // Not the stage's own, which may be a snapshot.
+        image: stage.store.resolve(&task.image, task.build.as_ref()).await?,
+        runtime: runtime.clone(),
+        task: Arc::new(task),
+        ..stage.clone()
+    })
+}
+
+async fn judge(site: Site<'_>, policy: &Stage, source: Bytes) -> Result<Score, Stop> {
+    let judged = match site.check {
+        Check::Command(check) => return command::judge(site, check).await,
+        Check::Python(check) => python::judge(site, check, &source).await?,
+        Check::Cases(check) => cases::judge(site, check, &source).await?,
+    };
+    match judged {
+        Ok(score) => Ok(score),
+        Err(python::NotStarted(ran)) => Box::pin(blame_python(policy, site.verifier, ran)).await,
+    }
+}
+
+/// Python did not get as far as the answer. The policy can bring that about, so it is the task's
+/// error only if it happens again in a clean sandbox with no answer.
+async fn blame_python(policy: &Stage, verifier: &Verifier, ran: Ran) -> Result<Score, Stop> {
+    if limit_met(&ran.exit).is_some() && !ran.exit.out_of_disk {
+        return Ok(Score::fail(ran));
+    }
+    let stage = clean_stage(policy, verifier).await?;
+    let sandbox = stage.sandbox(true).await?;
+    let again = match &verifier.check {
+        Some(check) => {
+            python::try_out(Site { stage: &stage, sandbox: &sandbox, verifier, check }).await?
+        }
+        None => None,
+    };
+    Err(match again {
+        Some(again) => Stop::Fault(Fault::Setup(format!(
+            "the check needs python3 (3.8 or newer) and tests that compile: {}",
+            complaint(&again)
+        ))),
+        None => Stop::failed(
+            "verifier_failed",
+            format!("Python did not start: {}", complaint(&ran)),
+            ran,
+        ),
+    })
+}
+
+fn answer_path(stage: &Stage) -> String {
+    let path = &stage.task.answer_path;
+    parcel::absolute(&stage.workdir(), if path.is_empty() { DEFAULT_ANSWER_PATH } else { path })
+}
+
+/// The inner error is an answer that does not fit.
+async fn write_answer(site: Site<'_>, answer: Bytes) -> Result<Result<(), Ran>, Stop> {
+    let path = answer_path(site.stage);
+    let write = Program::WriteFile(WriteFile { path: path.clone(), mode: 0 });
+    let mut ran = chore(site.sandbox, site.stage.context(), write, answer).await?;
+    ran.exit.out_of_disk |= ran.exit.code == libc::ENOSPC;
+    match ran.exit.code {
+        0 => Ok(Ok(())),
+        _ if limit_met(&ran.exit).is_some() => Ok(Err(ran)),
+        _ => {
+            Err(Fault::Setup(format!("cannot write the answer to {path}: {}", complaint(&ran)))
+                .into())
+        }
+    }
+}
+
+/// With no file, the answer is empty. The inner error is a file that cannot be an answer.
+async fn read_answer(site: Site<'_>) -> Result<Result<Bytes, Ran>, Loss> {
+    let path = answer_path(site.stage);
+    let read = Program::ReadFile(ReadFile { path: path.clone() });
+    let ran = chore(site.sandbox, site.policy_reader(), read, Bytes::new()).await?;
+    let problem = match ran.exit.code {
+        0 if ran.exit.output_truncated => "it is too large".into(),
+        0 | libc::ENOENT => return Ok(Ok(ran.stdout)),
+        _ => complaint(&Ran { stdout: Bytes::new(), ..ran }),
+    };
+    let stderr = format!("cannot read the answer at {path}: {problem}\n").into();
+    Ok(Err(Ran { exit: guest::Exit { code: 1, ..Default::default() }, stderr, ..Ran::default() }))
+}
