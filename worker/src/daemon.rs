@@ -84,6 +84,7 @@ pub async fn guest_image(docker: &Docker) -> anyhow::Result<String> {
         from_src: Some("-".into()),
         repo: Some(REPOSITORY.into()),
         tag: Some(TAG.clone()),
+        changes: vec![format!("LABEL rollfarm.guest={}", *TAG)],
         ..Default::default()
     };
     let root = bollard::body_full(guest_root()?.into());
