@@ -1,0 +1,25 @@
+# For coding agents: git, C, C++, Python and Node.js, and the tools that people reach for.
+ARG BASE=debian:bookworm-slim
+FROM $BASE
+
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        ca-certificates curl g++ gcc git jq less libc6-dev make nodejs patch procps \
+        python3 python3-dev python3-venv ripgrep \
+    && apt-get clean && rm -rf /var/lib/apt/lists/*
+
+ARG PIP_INDEX_URL
+ENV PATH=/opt/venv/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
+    LANG=C.UTF-8 \
+    PIP_CERT=/etc/ssl/certs/ca-certificates.crt \
+    PIP_DISABLE_PIP_VERSION_CHECK=1
+RUN python3 -m venv /opt/venv \
+    && echo 'PATH=/opt/venv/bin:$PATH' > /etc/profile.d/venv.sh \
+    && pip install --no-cache-dir pytest setuptools wheel
+
+RUN git config --system user.name agent \
+    && git config --system user.email agent@localhost \
+    && git config --system init.defaultBranch main \
+    && git config --system safe.directory '*'
+
+WORKDIR /app
