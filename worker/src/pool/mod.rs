@@ -279,7 +279,7 @@ fn offered(names: &[String]) -> anyhow::Result<Vec<&'static Kind>> {
     }
     let find = |name: &String| {
         KINDS.iter().find(|kind| kind.name == name).with_context(|| {
-            let known: Vec<_> = KINDS.iter().map(|kind| kind.name).collect();
+            let known: Vec<_> = runtime::names().collect();
             format!("there is no runtime {name:?}; choose from {}", known.join(", "))
         })
     };

@@ -79,7 +79,8 @@ impl Sandbox {
     }
 
     pub(super) fn shelve(mut self) -> Self {
-        self.place = Place::Shelved { watch: None };
+        let watch = self.call(request::Kind::Watch(guest::Watch {}));
+        self.place = Place::Shelved { watch: watch.ok().map(|call| call.output) };
         self
     }
 

@@ -33,6 +33,11 @@ use crate::state::Home;
 /// Every runtime, in the order in which they are tried as the default.
 pub(crate) const KINDS: &[Kind] = &[docker::KIND, dedicated::KIND, local::KIND];
 
+/// The names of all runtimes.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    KINDS.iter().map(|kind| kind.name)
+}
+
 /// How to get at one runtime.
 pub(crate) struct Kind {
     pub name: &'static str,

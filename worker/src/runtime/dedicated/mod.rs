@@ -175,7 +175,8 @@ impl Dedicated {
         plan.host.memory = Some(memory);
         plan.host.memory_swap = (info.swap_limit == Some(true)).then_some(memory);
         plan.host.shm_size = Some(memory / 2);
-        plan.host.pids_limit = Some(limits.pids.max(MIN_PIDS).into());
+        // One more, for the guest.
+        plan.host.pids_limit = Some(i64::from(limits.pids.max(MIN_PIDS)) + 1);
         let cpus = limits.cpus.min(info.ncpu.unwrap_or(1) as f64).max(MIN_CPUS);
         plan.host.nano_cpus = Some((cpus * 1e9) as i64);
 

@@ -192,7 +192,10 @@ impl Slot for DockerSlot {
 
     fn stop(&self) -> BoxFuture<'_, anyhow::Result<()>> {
         Box::pin(async {
-            let _ = tokio::time::timeout(EXIT_TIMEOUT, self.container.words.ended()).await;
+            if tokio::time::timeout(EXIT_TIMEOUT, self.container.words.ended()).await.is_err() {
+                let found = self.container.inspect(false).await;
+                engine::thaw(found.into_iter().filter_map(|found| found.id).collect()).await;
+            }
             self.container.remove().await?;
             remove_scratch(&self.machine.home, &self.dir).await
         })

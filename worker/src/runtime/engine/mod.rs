@@ -4,6 +4,7 @@
 mod container;
 mod inspection;
 mod sweep;
+mod thaw;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -19,6 +20,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::container::Container;
 pub use self::sweep::{remove_as_root, sweep};
+pub use self::thaw::thaw;
 use super::Machine;
 use crate::daemon;
 use crate::state::Home;

@@ -50,6 +50,7 @@ async fn list(docker: &Docker, labels: Vec<String>) -> anyhow::Result<Vec<Contai
 
 async fn remove_all(docker: &Docker, containers: Vec<ContainerSummary>) -> anyhow::Result<()> {
     let ids: Vec<_> = containers.into_iter().filter_map(|container| container.id).collect();
+    super::thaw(ids.clone()).await;
     let remove = |id| async move { Container::named(docker, id).remove().await };
     stream::iter(ids).map(Ok).try_for_each_concurrent(REMOVALS_AT_ONCE, remove).await
 }
