@@ -14,7 +14,7 @@ pub struct Config {
     pub images: crate::images::Config,
     pub pool: crate::pool::Config,
     pub docker: crate::runtime::DockerConfig,
-    pub snapshots: Snapshots,
+    pub snapshots: crate::snapshot::Config,
     pub network: crate::egress::Config,
     /// Host folders that tasks may mount read-only, by name.
     pub mounts: BTreeMap<String, PathBuf>,
@@ -66,18 +66,4 @@ fn default_state_dir() -> PathBuf {
     variable("XDG_STATE_HOME")
         .or_else(|| Some(home()?.join(".local/state")))
         .map_or_else(|| format!("/var/tmp/rollfarm-{uid}").into(), |dir| dir.join("rollfarm"))
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Snapshots {
-    /// How long a snapshot is kept, unless the step that takes it says otherwise.
-    #[serde(with = "humantime_serde")]
-    pub expire_after: Duration,
-}
-
-impl Default for Snapshots {
-    fn default() -> Self {
-        Self { expire_after: Duration::from_secs(30 * 24 * 3600) }
-    }
 }

@@ -4,16 +4,18 @@ pub mod config;
 pub mod daemon;
 pub mod doctor;
 pub mod egress;
+mod episode;
 pub mod fault;
 pub mod images;
 pub mod pool;
 pub mod prepare;
 pub mod runtime;
 mod session;
+pub mod snapshot;
 mod state;
 pub mod verify;
 
-pub use session::dial;
+pub use session::{OnLoss, dial, run};
 
 /// The guest, a static Linux program.
 pub const GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));

@@ -1,0 +1,167 @@
+//! An episode from its first command to its last reply.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::future::join;
+use rollfarm_proto::guest::{KillAll, request};
+use rollfarm_proto::v1::{Outcome, Status};
+use rollfarm_proto::worker::{Ended, Grade, Open, command, reply};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+use tonic::Code;
+
+use super::live::{Ending, Finish, Live, Scene};
+use super::start::{NotStarted, Started, start};
+use super::{Entry, Machine, Order};
+use crate::session::Ticket;
+use crate::verify::{self, Verdict};
+
+/// Of each of the verifier's outputs, so that no reply outgrows the session's largest message.
+const MAX_VERIFIER_OUTPUT: usize = 32 << 20;
+const KILL_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Life {
+    pub machine: Arc<Machine>,
+    pub entry: Entry,
+    pub inbox: UnboundedReceiver<Order>,
+    pub cancel: CancellationToken,
+}
+
+impl Life {
+    pub async fn grade(self, grade: Grade, ticket: Ticket) {
+        let started = match self.start(grade.open.unwrap_or_default()).await {
+            Ok(started) => started,
+            Err(reply) => return self.leave(Some(ticket), reply),
+        };
+        let verifying =
+            started.stage.egress.during(&started.sandbox, self.verify(&started, grade.answer));
+        let verdict = verifying.await;
+        let opened = Some(started.opened.clone());
+        let ended = Ended { opened, ..conclude(&started, verdict).await };
+        self.leave(Some(ticket), reply::Kind::Ended(ended));
+    }
+
+    pub async fn open(mut self, open: Open, ticket: Ticket) {
+        // Boxed, so that an idle episode holds no room for what it has done or has yet to do.
+        let started = match Box::pin(self.start(open)).await {
+            Ok(started) => started,
+            Err(reply) => return self.leave(Some(ticket), reply),
+        };
+        ticket.answer(reply::Kind::Opened(started.opened.clone()));
+        let running = async {
+            let (id, snapshots) = (&self.entry.id, &self.machine.snapshots);
+            let stop = &CancellationToken::new();
+            let scene = Scene { id, started: &started, snapshots, cancel: &self.cancel, stop };
+            let Finish { ending, steps, end } = Live::new(scene).run(&mut self.inbox).await;
+            (Box::pin(self.judge(&started, ending)).await, steps, end)
+        };
+        let (verdict, steps, mut end) =
+            started.stage.egress.during(&started.sandbox, running).await;
+        // The sandbox is destroyed in the background, but the policy must not act once it is told
+        // that the episode is over.
+        let kill = timeout(KILL_PATIENCE, started.sandbox.ask(request::Kind::KillAll(KillAll {})));
+        let (_, ended) = Box::pin(join(kill, conclude(&started, verdict))).await;
+        drop(started);
+        let reply = reply::Kind::Ended(ended);
+        steps.into_iter().for_each(|ticket| ticket.answer(reply.clone()));
+        if end.is_none() {
+            end = self.await_end(&reply).await;
+        }
+        self.leave(end, reply);
+    }
+
+    async fn start(&self, open: Open) -> Result<Started, reply::Kind> {
+        let ended = match self.cancel.run_until_cancelled(start(&self.machine, open)).await {
+            Some(Ok(started)) => return Ok(started),
+            Some(Err(NotStarted::NoSuchSnapshot(id))) => {
+                let message = format!("there is no snapshot `{id}`; it may have expired");
+                return Err(Ticket::refusal(Code::NotFound, message));
+            }
+            Some(Err(NotStarted::Fault(fault, egress))) => Ended {
+                outcome: Some(fault.into()),
+                refused_connections: egress.refused(),
+                ..Ended::default()
+            },
+            None => Ended { outcome: Some(unscored("cancelled").outcome), ..Ended::default() },
+        };
+        Err(reply::Kind::Ended(ended))
+    }
+
+    async fn verify(&self, started: &Started, answer: Option<Bytes>) -> Verdict {
+        let verifying = verify::run(&started.stage, &started.sandbox, answer);
+        self.cancel.run_until_cancelled(verifying).await.unwrap_or_else(|| unscored("cancelled"))
+    }
+
+    async fn judge(&self, started: &Started, ending: Ending) -> Verdict {
+        match ending {
+            Ending::Closed => unscored("closed"),
+            Ending::Cancelled => unscored("cancelled"),
+            Ending::Failed(fault) => Verdict { outcome: fault.into(), observation: None },
+            Ending::Wrecked { end_reason, message } => {
+                let outcome = verify::failed(&started.stage.task, end_reason, message);
+                Verdict { outcome, observation: None }
+            }
+            Ending::Verify(limit) => {
+                let mut verdict = self.verify(started, None).await;
+                if let Some(limit) = limit
+                    && matches!(verdict.outcome.end_reason.as_str(), "completed" | "closed")
+                {
+                    verdict.outcome.end_reason = limit.end_reason().into();
+                }
+                verdict
+            }
+        }
+    }
+
+    /// Gives every command the same reply until the farm ends the episode too.
+    async fn await_end(&mut self, reply: &reply::Kind) -> Option<Ticket> {
+        loop {
+            match *self.inbox.recv().await? {
+                (command::Kind::End(_), ticket) => return Some(ticket),
+                (_, ticket) => ticket.answer(reply.clone()),
+            }
+        }
+    }
+
+    /// Answers before it leaves the table, so that a late `End` cannot overtake the outcome.
+    fn leave(mut self, ticket: Option<Ticket>, reply: reply::Kind) {
+        if let Some(ticket) = ticket {
+            ticket.answer(reply.clone());
+        }
+        drop(self.entry);
+        while let Ok(order) = self.inbox.try_recv() {
+            order.1.answer(reply.clone());
+        }
+    }
+}
+
+fn unscored(end_reason: &str) -> Verdict {
+    let outcome = Outcome {
+        status: Status::Unscored.into(),
+        end_reason: end_reason.into(),
+        ..Outcome::default()
+    };
+    Verdict { outcome, observation: None }
+}
+
+/// Adds what the episode used to its verdict.
+async fn conclude(started: &Started, verdict: Verdict) -> Ended {
+    let Verdict { mut outcome, observation: mut verifier } = verdict;
+    let usage = started.sandbox.usage().await;
+    outcome.cpu_seconds += usage.cpu_microseconds as f64 / 1e6;
+    outcome.peak_memory_bytes = outcome.peak_memory_bytes.max(usage.peak_memory_bytes);
+    keep_tail(&mut outcome.output);
+    if let Some(verifier) = &mut verifier {
+        verifier.output_truncated |=
+            keep_tail(&mut verifier.stdout) | keep_tail(&mut verifier.stderr);
+    }
+    let refused_connections = started.stage.egress.refused();
+    Ended { outcome: Some(outcome), opened: None, verifier, refused_connections }
+}
+
+fn keep_tail(output: &mut Bytes) -> bool {
+    !output.split_to(output.len().saturating_sub(MAX_VERIFIER_OUTPUT)).is_empty()
+}

@@ -1,0 +1,113 @@
+//! Brings an episode to its first step, from a task or from a snapshot.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rollfarm_proto::guest::{RestoreShell, request};
+use rollfarm_proto::v1::{Limits, Task};
+use rollfarm_proto::worker::{Open, Opened, open::Source};
+
+use super::Machine;
+use crate::egress::Egress;
+use crate::fault::Fault;
+use crate::images::Image;
+use crate::pool::Sandbox;
+use crate::prepare::Stage;
+
+/// An episode that has its sandbox.
+pub struct Started {
+    pub stage: Stage,
+    pub sandbox: Sandbox,
+    pub task_digest: String,
+    pub opened: Opened,
+}
+
+impl Started {
+    pub fn limits(&self) -> Limits {
+        self.stage.task.limits.unwrap_or_default()
+    }
+}
+
+pub enum NotStarted {
+    NoSuchSnapshot(String),
+    /// With the refusals of a set-up that wanted the network.
+    Fault(Fault, Egress),
+}
+
+impl From<Fault> for NotStarted {
+    fn from(fault: Fault) -> Self {
+        Self::Fault(fault, Egress::default())
+    }
+}
+
+struct Material {
+    task: Task,
+    task_digest: String,
+    image: Arc<Image>,
+    opened: Opened,
+    /// Set for a snapshot.
+    shell: Option<Bytes>,
+}
+
+pub async fn start(machine: &Machine, open: Open) -> Result<Started, NotStarted> {
+    let Open { owner, runtime, source, task_digest, seed } = open;
+    let material = match source.ok_or_else(|| Fault::internal("the farm sent no task"))? {
+        Source::Task(task) => from_task(machine, task, task_digest).await?,
+        Source::SnapshotId(id) => from_snapshot(machine, id, &owner).await?,
+    };
+    let Material { task, task_digest, image, mut opened, shell } = material;
+    let stage = Stage {
+        pool: machine.pool.clone(),
+        store: machine.store.clone(),
+        egress: Egress::new(task.network.as_ref(), &machine.config.network)?,
+        task: Arc::new(task),
+        warm: machine.config.worker.warm_interpreter,
+        owner,
+        runtime,
+        image,
+        seed,
+    };
+    let sandbox = stage.sandbox(shell.is_none()).await;
+    let sandbox = sandbox.map_err(|fault| NotStarted::Fault(fault, stage.egress.clone()))?;
+    if let Some(state) = shell.filter(|state| !state.is_empty()) {
+        restore_shell(&sandbox, state, seed).await;
+    }
+    opened.emulated = sandbox.emulated();
+    Ok(Started { stage, sandbox, task_digest, opened })
+}
+
+async fn from_task(machine: &Machine, task: Task, task_digest: String) -> Result<Material, Fault> {
+    let image = machine.store.resolve(&task.image, task.build.as_ref()).await?;
+    let opened = Opened {
+        image: image.name.clone(),
+        image_digest: image.digest.clone(),
+        ..Opened::default()
+    };
+    Ok(Material { task, task_digest, image, opened, shell: None })
+}
+
+async fn from_snapshot(machine: &Machine, id: String, owner: &str) -> Result<Material, NotStarted> {
+    let found = machine.snapshots.load(&id, owner).await?;
+    let (record, image) = found.ok_or(NotStarted::NoSuchSnapshot(id))?;
+    let task_digest = record.origin.task_digest.clone();
+    let opened = Opened {
+        image: record.image,
+        image_digest: record.image_digest,
+        origin: Some(record.origin),
+        ..Opened::default()
+    };
+    Ok(Material { task: record.task, task_digest, image, opened, shell: Some(record.shell) })
+}
+
+/// The state is of the policy's making, so it must not be able to stop a fork from starting.
+async fn restore_shell(sandbox: &Sandbox, state: Bytes, seed: Option<i64>) {
+    // The saved variables hold the parent's seed.
+    let reseed = seed.map_or("\nunset ROLLFARM_SEED\n".into(), |seed| {
+        format!("\nexport ROLLFARM_SEED={seed}\n")
+    });
+    let state = [&state, reseed.as_bytes()].concat().into();
+    let restored = sandbox.ask(request::Kind::RestoreShell(RestoreShell { state })).await;
+    if let Err(loss) = restored {
+        tracing::warn!("cannot restore a snapshot's shell: {loss}");
+    }
+}
