@@ -3,18 +3,21 @@
 import hashlib
 import http.server
 import os
+import random
 import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
+import hpack
 import pytest
 
 import rollfarm
 from harness import eventually, free_port, records
 from harness.relay import Relay
 from rollfarm import Task, Verifier
+from rollfarm._transport import headers
 
 TASK = Task("transport")
 ECHO = Task("echo", verifier=Verifier('test "$(cat answer)" = yes'), answer_path="answer")
@@ -242,3 +245,16 @@ def test_retries_end_when_the_farm_stays_away(server):
         relay.close()
         with pytest.raises(rollfarm.Unreachable, match=relay.url):
             farm.flush()
+
+
+def test_remembered_headers_are_coded_as_plain_hpack_would():
+    chance = random.Random(0)
+    lists = [[(b"te", b"trailers"), (b":path", b"/%d" % n * 20)] for n in range(6)]
+    encoder, plain, decoder = headers.Encoder(), hpack.Encoder(), headers.Decoder(1 << 16)
+    for _ in range(3000):
+        if chance.random() < 0.02:
+            encoder.header_table_size = plain.header_table_size = chance.choice([0, 300, 4096])
+        sent = chance.choice(lists)
+        block = encoder.encode(sent)
+        assert block == plain.encode(sent)
+        assert decoder.decode(block, raw=True) == sent

@@ -16,6 +16,7 @@ from h2.settings import SettingCodes, Settings
 from rollfarm._errors import Error
 from rollfarm._transport.address import DIAL_SECONDS, Address
 from rollfarm._transport.call import Call, Dropped, status_error
+from rollfarm._transport.headers import Decoder, Encoder
 
 # h2 walks all open streams to start one, and their unread windows must fit in the connection's.
 _CALLS = 64
@@ -39,6 +40,21 @@ _CONFIG = H2Configuration(
 class _Connection(H2Connection):
     MAX_CLOSED_STREAMS = 4096
 
+    def __init__(self) -> None:
+        super().__init__(_CONFIG)
+        self.encoder = Encoder()
+        self.decoder = Decoder(self.DEFAULT_MAX_HEADER_LIST_SIZE)
+        self.local_settings = Settings(
+            initial_values={
+                SettingCodes.ENABLE_PUSH: 0,
+                SettingCodes.INITIAL_WINDOW_SIZE: _STREAM_WINDOW,
+                SettingCodes.MAX_FRAME_SIZE: _FRAME_BYTES,
+            }
+        )
+        self.max_inbound_frame_size = _FRAME_BYTES
+        self.initiate_connection()
+        self.increment_flow_control_window(_CONNECTION_WINDOW - self.inbound_flow_control_window)
+
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
         # h2 would refuse all that follows, but a farm that is stopping still sends outcomes.
         event = events.ConnectionTerminated()
@@ -57,18 +73,7 @@ class Link(ABC):
         self.unsent = bytearray()
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._room = 0
-        self._h2 = _Connection(_CONFIG)
-        self._h2.local_settings = Settings(
-            initial_values={
-                SettingCodes.ENABLE_PUSH: 0,
-                SettingCodes.INITIAL_WINDOW_SIZE: _STREAM_WINDOW,
-                SettingCodes.MAX_FRAME_SIZE: _FRAME_BYTES,
-            }
-        )
-        self._h2.max_inbound_frame_size = _FRAME_BYTES
-        self._h2.initiate_connection()
-        opened = self._h2.inbound_flow_control_window
-        self._h2.increment_flow_control_window(_CONNECTION_WINDOW - opened)
+        self._h2 = _Connection()
         try:
             self.socket = address.dial()
         except OSError as error:
