@@ -1,6 +1,12 @@
 //! The farm: takes requests, schedules them on workers and records them.
 
+mod api;
 pub mod cli;
 pub mod config;
+mod dispatch;
+mod episodes;
+mod http;
 pub mod record;
+mod scheduler;
+pub mod server;
 pub mod tasks;

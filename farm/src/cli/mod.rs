@@ -2,8 +2,10 @@
 
 mod doctor;
 mod image;
+mod serve;
 mod tasks;
 mod terminal;
+mod worker;
 
 use std::io::IsTerminal;
 use std::path::PathBuf;
@@ -30,6 +32,10 @@ struct Cli {
 enum Command {
     /// Say which runtimes work on this machine, and how to fix the others
     Doctor(doctor::Args),
+    /// Run a farm, with a worker on this machine
+    Serve(serve::Args),
+    /// Work for a farm
+    Worker(worker::Args),
     /// Build, pull, import, list and remove images
     Image(image::Args),
     #[command(hide = true)]
@@ -40,6 +46,8 @@ impl Command {
     async fn run(self, config: Config) -> anyhow::Result<ExitCode> {
         match self {
             Self::Doctor(args) => doctor::run(args, config).await,
+            Self::Serve(args) => serve::run(args, config).await,
+            Self::Worker(args) => worker::run(args, config).await,
             Self::Image(args) => image::run(args, config).await,
             Self::Tasks(args) => tasks::run(&args),
         }
@@ -47,7 +55,7 @@ impl Command {
 
     /// Daemons say what they are doing. Other commands keep the terminal for their results.
     fn is_daemon(&self) -> bool {
-        false
+        matches!(self, Self::Worker(_)) || matches!(self, Self::Serve(args) if !args.is_private())
     }
 }
 

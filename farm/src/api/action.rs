@@ -1,0 +1,134 @@
+//! Refuses a step that is malformed, before it reaches a worker.
+
+use std::collections::BTreeMap;
+
+use rollfarm_proto::v1::action::Kind;
+use rollfarm_proto::v1::{Action, Download, Read, Upload};
+
+use crate::config::LONGEST_WAIT;
+
+const MAX_PATH_BYTES: usize = 4095;
+const MAX_USER_BYTES: usize = 256;
+
+/// An error names the field.
+type Checked = Result<(), String>;
+
+pub fn check(action: Option<Action>, input: &[u8], streamed: bool) -> Result<Action, String> {
+    let kind = action.and_then(|action| action.kind).ok_or("action: say what the step is to do")?;
+    let name = name(&kind);
+    fields(&kind, streamed).map_err(|problem| format!("action.{name}.{problem}"))?;
+    let (takes_input, streams) = match kind {
+        Kind::Exec(_) | Kind::Write(_) | Kind::Upload(_) => (true, true),
+        Kind::Read(_) | Kind::Download(_) => (false, true),
+        Kind::UseTerminal(_) => (true, false),
+        _ => (false, false),
+    };
+    if !takes_input && !input.is_empty() {
+        return Err(format!("input: `{name}` takes none"));
+    }
+    if streamed && !streams {
+        return Err(format!("action: `{name}` cannot be streamed; use Step"));
+    }
+    Ok(Action { kind: Some(kind) })
+}
+
+/// As in the `.proto` file.
+pub fn name(kind: &Kind) -> &'static str {
+    match kind {
+        Kind::Exec(_) => "exec",
+        Kind::Shell(_) => "shell",
+        Kind::Read(_) => "read",
+        Kind::Write(_) => "write",
+        Kind::Upload(_) => "upload",
+        Kind::Download(_) => "download",
+        Kind::StartTerminal(_) => "start_terminal",
+        Kind::UseTerminal(_) => "use_terminal",
+        Kind::Snapshot(_) => "snapshot",
+        Kind::Pause(_) => "pause",
+        Kind::Resume(_) => "resume",
+    }
+}
+
+fn fields(kind: &Kind, streamed: bool) -> Checked {
+    match kind {
+        Kind::Exec(exec) if exec.unlimited_output && !streamed => {
+            Err("unlimited_output: only StreamStep can pass on unlimited output".into())
+        }
+        Kind::Exec(exec) => {
+            program(&exec.argv, &exec.cwd, &exec.env, &exec.user)?;
+            seconds("timeout_seconds", exec.timeout_seconds)
+        }
+        Kind::Shell(shell) => seconds("timeout_seconds", shell.timeout_seconds),
+        Kind::Read(Read { path, user })
+        | Kind::Upload(Upload { path, user })
+        | Kind::Download(Download { path, user }) => file(path, user),
+        Kind::Write(write) => {
+            file(&write.path, &write.user)?;
+            at_most("mode", write.mode, 0o7777)
+        }
+        Kind::StartTerminal(terminal) => {
+            program(&terminal.argv, &terminal.cwd, &terminal.env, &terminal.user)?;
+            at_most("rows", terminal.rows, u16::MAX.into())?;
+            at_most("columns", terminal.columns, u16::MAX.into())
+        }
+        Kind::UseTerminal(terminal) => seconds("wait_seconds", terminal.wait_seconds),
+        Kind::Snapshot(snapshot) => {
+            seconds("expires_after_seconds", snapshot.expires_after_seconds)
+        }
+        Kind::Pause(_) | Kind::Resume(_) => Ok(()),
+    }
+}
+
+fn program(argv: &[String], cwd: &str, env: &BTreeMap<String, String>, user: &str) -> Checked {
+    if argv.first().is_none_or(String::is_empty) {
+        return Err("argv: name a program".into());
+    }
+    if let Some(index) = argv.iter().position(|word| word.contains('\0')) {
+        return Err(format!("argv[{index}]: an argument cannot hold a NUL; send it as input"));
+    }
+    for (name, value) in env {
+        if name.is_empty() || name.contains(['=', '\0']) {
+            return Err(format!("env: {:?} cannot be a variable's name", super::brief(name)));
+        }
+        if value.contains('\0') {
+            return Err(format!("env: the value of {:?} holds a NUL", super::brief(name)));
+        }
+    }
+    text("cwd", cwd, MAX_PATH_BYTES)?;
+    text("user", user, MAX_USER_BYTES)
+}
+
+fn file(path: &str, user: &str) -> Checked {
+    if path.is_empty() {
+        return Err("path: it is empty".into());
+    }
+    text("path", path, MAX_PATH_BYTES)?;
+    text("user", user, MAX_USER_BYTES)
+}
+
+pub fn text(field: &str, text: &str, max_bytes: usize) -> Checked {
+    if text.len() > max_bytes {
+        return Err(format!(
+            "{field}: it takes {} bytes, and the limit is {max_bytes}",
+            text.len()
+        ));
+    }
+    if text.contains('\0') {
+        return Err(format!("{field}: it holds a NUL"));
+    }
+    Ok(())
+}
+
+fn at_most(field: &str, value: u32, most: u32) -> Checked {
+    if value > most {
+        return Err(format!("{field}: {value} is more than {most}"));
+    }
+    Ok(())
+}
+
+fn seconds(field: &str, seconds: f64) -> Checked {
+    if !(0.0..=LONGEST_WAIT.as_secs_f64()).contains(&seconds) {
+        return Err(format!("{field}: {seconds:?} is not a time between 0 and ten years"));
+    }
+    Ok(())
+}

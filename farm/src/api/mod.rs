@@ -1,0 +1,189 @@
+//! The public `rollfarm.v1.Farm` service: it checks each request, and passes it to the farm.
+
+pub mod action;
+pub mod auth;
+mod grade;
+mod order;
+
+use std::sync::Arc;
+
+use futures::stream::{BoxStream, StreamExt};
+use prost::Message;
+use rollfarm_proto::v1::{self, farm_server, forward_request, stream_step_request};
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::config::MAX_MESSAGE_BYTES;
+use crate::dispatch::first;
+use crate::episodes::{Ending, Farm, Key, no_such_episode};
+use crate::scheduler::EpisodeId;
+
+/// Leaves room for what the farm wraps around a request when it passes it to a worker.
+const MAX_REQUEST_BYTES: usize = MAX_MESSAGE_BYTES - (64 << 10);
+
+const MAX_FORKS: u32 = 4096;
+
+type Reply<T> = Result<Response<T>, Status>;
+type Replies<T> = BoxStream<'static, Result<T, Status>>;
+
+pub struct Service {
+    pub farm: Arc<Farm>,
+}
+
+#[tonic::async_trait]
+impl farm_server::Farm for Service {
+    type StreamStepStream = Replies<v1::StreamStepResponse>;
+    type ForwardStream = Replies<v1::ForwardResponse>;
+    type GradeStream = Replies<v1::GradeResponse>;
+
+    async fn describe(&self, _: Request<v1::DescribeRequest>) -> Reply<v1::DescribeResponse> {
+        let farm = &self.farm;
+        Ok(Response::new(v1::DescribeResponse {
+            version: env!("CARGO_PKG_VERSION").into(),
+            runtimes: farm.runtimes().iter().map(ToString::to_string).collect(),
+            default_runtime: farm
+                .default_runtime()
+                .map(|name| name.to_string())
+                .unwrap_or_default(),
+            default_image: farm.config.farm.image.clone(),
+            records: farm.recorder().map(|it| it.out().display().to_string()).unwrap_or_default(),
+            lease_seconds: farm.config.farm.lease.as_secs_f64(),
+            max_message_bytes: MAX_REQUEST_BYTES as u64,
+        }))
+    }
+
+    async fn open_episode(
+        &self,
+        request: Request<v1::OpenEpisodeRequest>,
+    ) -> Reply<v1::OpenEpisodeResponse> {
+        let found = self.farm.admit(&Arc::new(order::open(&self.farm, request.into_inner())?))?;
+        self.farm.opening(&found).await.map(Response::new)
+    }
+
+    async fn step(&self, request: Request<v1::StepRequest>) -> Reply<v1::StepResponse> {
+        let request = request.into_inner();
+        let (id, key, action) = step(&request, false)?;
+        self.farm.step(id, key, action, request.input).await.map(Response::new)
+    }
+
+    async fn stream_step(
+        &self,
+        request: Request<Streaming<v1::StreamStepRequest>>,
+    ) -> Reply<Self::StreamStepStream> {
+        use stream_step_request::Part;
+        let mut requests = request.into_inner();
+        let Some(Part::Start(start)) = first(&mut requests).await?.part else {
+            return Err(start_comes_first());
+        };
+        let (id, key, action) = step(&start, true)?;
+        let input = requests.map(|request| match request?.part {
+            Some(Part::Input(data)) => Ok(data),
+            _ => Err(start_comes_first()),
+        });
+        let parts = self.farm.stream_step(id, key, action, (start.input, input.boxed()));
+        let response = |part| v1::StreamStepResponse { part: Some(part) };
+        Ok(Response::new(parts.map(move |part| part.map(response)).boxed()))
+    }
+
+    async fn fork(&self, request: Request<v1::ForkRequest>) -> Reply<v1::ForkResponse> {
+        let v1::ForkRequest { request_id, episode_id, count } = request.into_inner();
+        let id = episode(&episode_id)?;
+        if !(1..=MAX_FORKS).contains(&count) {
+            let problem = format!("count: {count} is not between 1 and {MAX_FORKS}");
+            return Err(Status::invalid_argument(problem));
+        }
+        let key = Key::of_request(&request_id, &[b"fork", id.0.as_bytes()]);
+        self.farm.fork(id, key, count).await.map(Response::new)
+    }
+
+    async fn forward(
+        &self,
+        request: Request<Streaming<v1::ForwardRequest>>,
+    ) -> Reply<Self::ForwardStream> {
+        use forward_request::{Part, Start};
+        let mut requests = request.into_inner();
+        let Some(Part::Start(Start { episode_id, port })) = first(&mut requests).await?.part else {
+            return Err(start_comes_first());
+        };
+        if !(1..=u16::MAX.into()).contains(&port) {
+            return Err(Status::invalid_argument(format!(
+                "port: {port} is not between 1 and 65535"
+            )));
+        }
+        let input = requests.map(|request| match request?.part {
+            Some(Part::Data(data)) => Ok(data),
+            _ => Err(start_comes_first()),
+        });
+        let output = self.farm.forward(episode(&episode_id)?, port, input.boxed())?;
+        Ok(Response::new(output.map(|data| data.map(|data| v1::ForwardResponse { data })).boxed()))
+    }
+
+    async fn verify(&self, request: Request<v1::VerifyRequest>) -> Reply<v1::VerifyResponse> {
+        let outcome =
+            self.farm.end(episode(&request.get_ref().episode_id)?, Ending::Verify).await?;
+        Ok(Response::new(v1::VerifyResponse { outcome: Some(outcome) }))
+    }
+
+    async fn close_episode(
+        &self,
+        request: Request<v1::CloseEpisodeRequest>,
+    ) -> Reply<v1::CloseEpisodeResponse> {
+        let request = request.into_inner();
+        let ending = if request.cancel { Ending::Cancel } else { Ending::Close };
+        let outcome = self.farm.end(episode(&request.episode_id)?, ending).await?;
+        Ok(Response::new(v1::CloseEpisodeResponse { outcome: Some(outcome) }))
+    }
+
+    async fn grade(
+        &self,
+        request: Request<Streaming<v1::GradeRequest>>,
+    ) -> Reply<Self::GradeStream> {
+        Ok(Response::new(grade::responses(self.farm.clone(), request.into_inner()).boxed()))
+    }
+
+    async fn renew_leases(
+        &self,
+        request: Request<v1::RenewLeasesRequest>,
+    ) -> Reply<v1::RenewLeasesResponse> {
+        let mut ended_episode_ids = request.into_inner().episode_ids;
+        ended_episode_ids.retain(|id| !id.parse().is_ok_and(|id| self.farm.renew(id)));
+        Ok(Response::new(v1::RenewLeasesResponse { ended_episode_ids }))
+    }
+
+    async fn flush(&self, _: Request<v1::FlushRequest>) -> Reply<v1::FlushResponse> {
+        self.farm.flush().await.map(|()| Response::new(v1::FlushResponse {}))
+    }
+}
+
+fn step(
+    request: &v1::StepRequest,
+    streamed: bool,
+) -> Result<(EpisodeId, Option<Key>, v1::Action), Status> {
+    let action = within_message_limit(request.encoded_len())
+        .and_then(|()| action::check(request.action.clone(), &request.input, streamed))
+        .map_err(Status::invalid_argument)?;
+    let id = episode(&request.episode_id)?;
+    let call: &[u8] = if streamed { b"streamed step" } else { b"step" };
+    Ok((id, Key::of_request(&request.request_id, &[call, id.0.as_bytes()]), action))
+}
+
+fn episode(id: &str) -> Result<EpisodeId, Status> {
+    id.parse().map_err(|_| no_such_episode(format_args!("{:?}", brief(id))))
+}
+
+fn within_message_limit(size: usize) -> Result<(), String> {
+    if size > MAX_REQUEST_BYTES {
+        return Err(format!(
+            "the request takes {size} bytes, and the limit is {MAX_REQUEST_BYTES}"
+        ));
+    }
+    Ok(())
+}
+
+fn start_comes_first() -> Status {
+    Status::invalid_argument("part: the first message must be `start`, and no other may be")
+}
+
+/// An error travels in a header, which clients keep small.
+fn brief(text: &str) -> &str {
+    &text[..text.floor_char_boundary(100)]
+}

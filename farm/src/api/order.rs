@@ -1,0 +1,223 @@
+//! Turns a request for an episode into an order: checked, and with the farm's defaults filled in.
+
+use std::fmt::Display;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use prost::Message;
+use rollfarm_proto::v1::open_episode_request::Source;
+use rollfarm_proto::v1::{EpisodeOptions, GradeRequest, Limits, OpenEpisodeRequest, Task};
+use rollfarm_proto::worker::open;
+use tonic::Status;
+
+use super::action::text;
+use super::{brief, within_message_limit};
+use crate::config::Config;
+use crate::episodes::{Farm, Job, Key, Order};
+use crate::record::EpisodeRow;
+use crate::tasks;
+
+/// The only runtime that gives each episode a kernel of its own.
+const FOR_UNTRUSTED: &str = "microvm";
+
+const DEFAULT_RUN: &str = "default";
+const MAX_NAME_BYTES: usize = 256;
+const MAX_METADATA_BYTES: usize = 1 << 20;
+
+/// Hashing more than this would hold up the thread's other calls.
+const MAX_INLINE_BYTES: usize = 1 << 20;
+
+pub fn open(farm: &Farm, request: OpenEpisodeRequest) -> Result<Order, Status> {
+    off_thread_if_large(request.encoded_len(), |size| {
+        let invalid = Status::invalid_argument;
+        within_message_limit(size).map_err(invalid)?;
+        let options = request.options.unwrap_or_default();
+        let mut row = row(&options).map_err(invalid)?;
+        row.runtime = runtime(farm, &options)?;
+        let source = match request.source {
+            Some(Source::Task(mut task)) => {
+                name_task(&mut row, &task);
+                fill(&mut task, &farm.config).map_err(invalid)?;
+                verifier_runtime(farm, &task, &options)?;
+                open::Source::Task(task)
+            }
+            Some(Source::SnapshotId(id)) => {
+                text("snapshot_id", &id, MAX_NAME_BYTES).map_err(invalid)?;
+                open::Source::SnapshotId(id)
+            }
+            None => return Err(invalid("source: give a `task` or a `snapshot_id`".into())),
+        };
+        let name = if let open::Source::SnapshotId(id) = &source { id } else { &row.task_digest };
+        let scope = [b"open", name.as_bytes(), &options.encode_to_vec()];
+        Ok(Order { key: Key::of_request(&request.request_id, &scope), row, job: Job::Open(source) })
+    })
+}
+
+/// Fails only for a runtime that cannot be had. Any other fault is the row's own.
+pub fn grade(farm: &Farm, request: GradeRequest) -> Result<Order, Status> {
+    off_thread_if_large(request.encoded_len(), |size| {
+        let GradeRequest { request_id, task, answer, options } = request;
+        let (mut task, options) = (task.unwrap_or_default(), options.unwrap_or_default());
+        let runtime = runtime(farm, &options)?;
+        let (mut row, checked) = match row(&options) {
+            Ok(row) => (row, within_message_limit(size)),
+            Err(problem) => {
+                (EpisodeRow { run: run(&options), ..EpisodeRow::default() }, Err(problem))
+            }
+        };
+        row.runtime = runtime;
+        name_task(&mut row, &task);
+        // Clients that number their rows from 0 must never be given each other's outcomes.
+        let scope = [
+            if answer.is_some() { &b"grade"[..] } else { b"grade as it starts" },
+            row.task_digest.as_bytes(),
+            answer.as_deref().unwrap_or_default(),
+            &options.encode_to_vec(),
+        ];
+        let key = Key::of_request(&request_id, &scope);
+        let checked = checked.and_then(|()| fill(&mut task, &farm.config)).and_then(|()| {
+            verifier_runtime(farm, &task, &options).map_err(|refusal| refusal.message().to_owned())
+        });
+        Ok(Order {
+            key,
+            row,
+            job: checked.map_or_else(Job::Reject, |()| Job::Grade { task, answer }),
+        })
+    })
+}
+
+fn off_thread_if_large<T>(size: usize, work: impl FnOnce(usize) -> T) -> T {
+    if size > MAX_INLINE_BYTES { tokio::task::block_in_place(|| work(size)) } else { work(size) }
+}
+
+fn row(options: &EpisodeOptions) -> Result<EpisodeRow, String> {
+    check_run(&options.run)?;
+    if options.metadata.len() > MAX_METADATA_BYTES {
+        let size = options.metadata.len();
+        return Err(format!(
+            "options.metadata: it takes {size} bytes, and the limit is {MAX_METADATA_BYTES}"
+        ));
+    }
+    Ok(EpisodeRow {
+        run: run(options),
+        seed: options.seed,
+        metadata: options.metadata.clone(),
+        attempt: options.attempt,
+        ..EpisodeRow::default()
+    })
+}
+
+fn check_run(run: &str) -> Result<(), String> {
+    text("options.run", run, MAX_NAME_BYTES)?;
+    if run.contains(char::is_control) {
+        return Err(format!("options.run: {run:?} holds a control character"));
+    }
+    Ok(())
+}
+
+/// The run to record an episode under, even one that is refused for its run's name.
+fn run(options: &EpisodeOptions) -> String {
+    let usable = !options.run.is_empty() && check_run(&options.run).is_ok();
+    if usable { options.run.clone() } else { DEFAULT_RUN.into() }
+}
+
+/// The digest is of the task as it was sent, so that it is the same on every farm.
+fn name_task(row: &mut EpisodeRow, task: &Task) {
+    row.task_id = task.id.clone();
+    row.task_digest = tasks::digest(task);
+}
+
+/// Empty for the default.
+fn runtime(farm: &Farm, options: &EpisodeOptions) -> Result<String, Status> {
+    let named = options.runtime.as_str();
+    let (field, name) = match &farm.config.farm.runtime {
+        _ if options.untrusted => {
+            no_weaker("options.runtime", named)?;
+            ("options.untrusted", FOR_UNTRUSTED)
+        }
+        Some(default) if named.is_empty() => ("the farm's `farm.runtime`", default.as_str()),
+        _ => ("options.runtime", named),
+    };
+    available(farm, field, name)?;
+    Ok(name.to_owned())
+}
+
+/// A verifier runs what the policy wrote, so it needs the same isolation.
+fn verifier_runtime(farm: &Farm, task: &Task, options: &EpisodeOptions) -> Result<(), Status> {
+    let name = task.verifier.as_ref().map_or("", |verifier| &verifier.runtime);
+    if options.untrusted {
+        no_weaker("task.verifier.runtime", name)?;
+    }
+    available(farm, "task.verifier.runtime", name)
+}
+
+fn no_weaker(field: &str, name: &str) -> Result<(), Status> {
+    if name.is_empty() || name == FOR_UNTRUSTED {
+        return Ok(());
+    }
+    Err(Status::failed_precondition(format!(
+        "{field}: `untrusted` demands `{FOR_UNTRUSTED}`, not {:?}; drop one of the two",
+        brief(name)
+    )))
+}
+
+fn available(farm: &Farm, field: &str, name: &str) -> Result<(), Status> {
+    if name.is_empty() || farm.offers(name) {
+        return Ok(());
+    }
+    let mut runtimes: Vec<String> = farm.runtimes().iter().map(ToString::to_string).collect();
+    if runtimes.is_empty() {
+        // Until a worker joins, a request may wait for any runtime that one could have.
+        runtimes.extend(rollfarm_worker::runtime::names().map(String::from));
+        if runtimes.iter().any(|runtime| runtime == name) {
+            return Ok(());
+        }
+    }
+    Err(Status::failed_precondition(format!(
+        "{field}: no worker has the runtime {:?}; there is {}",
+        brief(name),
+        runtimes.join(", ")
+    )))
+}
+
+/// Checks a task, and makes it what a worker is sent.
+fn fill(task: &mut Task, config: &Config) -> Result<(), String> {
+    tasks::validate(task)?;
+    let limits = limits(task.limits.unwrap_or_default(), config);
+    task.limits =
+        Some(limits.map_err(|problem| format!("task `{}`: {problem}", task.id.escape_debug()))?);
+    task.solution = None;
+    if task.image.is_empty() && task.build.is_none() {
+        task.image.clone_from(&config.farm.image);
+    }
+    Ok(())
+}
+
+fn limits(
+    asked: Limits,
+    Config { limits, max_limits: most, .. }: &Config,
+) -> Result<Limits, String> {
+    let seconds = |time: Duration| time.as_secs_f64();
+    Ok(Limits {
+        memory_bytes: limit("memory", ByteSize(asked.memory_bytes), limits.memory, most.memory)?.0,
+        pids: limit("pids", asked.pids, limits.pids, most.pids)?,
+        disk_bytes: limit("disk", ByteSize(asked.disk_bytes), limits.disk, most.disk)?.0,
+        cpus: limit("cpus", asked.cpus, limits.cpus, most.cpus)?,
+        time_seconds: limit("time", asked.time_seconds, seconds(limits.time), seconds(most.time))?,
+        steps: limit("steps", asked.steps, limits.steps, most.steps)?,
+        output_bytes: limit("output", ByteSize(asked.output_bytes), limits.output, most.output)?.0,
+    })
+}
+
+fn limit<T>(key: &str, asked: T, default: T, most: T) -> Result<T, String>
+where
+    T: Default + PartialOrd + Display,
+{
+    if asked > most {
+        return Err(format!(
+            "`limits.{key}` is {asked}, and this farm allows {most}; \
+             ask for less, or raise `max_limits.{key}`"
+        ));
+    }
+    Ok(if asked == T::default() { default } else { asked })
+}

@@ -1,0 +1,155 @@
+//! `rollfarm serve`: a farm for clients and workers to dial.
+
+use std::io::Write;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::unix::process::parent_id;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::worker::stop_signal;
+use crate::config::Config;
+use crate::server::{Listeners, OwnWorker, Private, Server, token};
+
+/// Connections that may wait to be accepted: a trainer's ranks all dial at once.
+const BACKLOG: u32 = 4096;
+
+const PARENT_POLL: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where clients and workers dial in; port 0 takes a free one [default: 127.0.0.1:7440]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<SocketAddr>,
+    /// Where /metrics and /healthz are served [default: 127.0.0.1:7441]
+    #[arg(long, value_name = "ADDR")]
+    http: Option<SocketAddr>,
+    /// The folder for records [default: rollouts]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Run no worker on this machine
+    #[arg(long)]
+    no_worker: bool,
+    /// Serve the parent process alone, on a Unix socket, until it ends or closes stdin
+    #[arg(long, hide = true, conflicts_with_all = ["listen", "http", "no_worker"])]
+    private: bool,
+}
+
+pub async fn run(args: Args, mut config: Config) -> anyhow::Result<ExitCode> {
+    let farm = &mut config.farm;
+    farm.listen = args.listen.unwrap_or(farm.listen);
+    farm.http = args.http.unwrap_or(farm.http);
+    farm.out = args.out.or(farm.out.take());
+    if args.private {
+        private(config).await?
+    } else {
+        public(config, !args.no_worker).await?
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Args {
+    pub fn is_private(&self) -> bool {
+        self.private
+    }
+}
+
+async fn public(config: Config, with_worker: bool) -> anyhow::Result<()> {
+    let mut stop = pin!(stop_signal()?);
+    let (grpc, http) =
+        (listen(config.farm.listen, "--listen")?, listen(config.farm.http, "--http")?);
+    let (token, token_file) = token::find_or_make(&config)?;
+    let (grpc_address, http_address) = (grpc.local_addr()?, http.local_addr()?);
+    let out = std::path::absolute(config.farm.out.clone().unwrap_or_default())?;
+    let greeting = greeting(grpc_address, http_address, &out, token_file.as_deref());
+
+    let server = Server::start(config, Listeners::Tcp { grpc, http, token }).await?;
+    let mut worker =
+        with_worker.then(|| OwnWorker::new(&server, &url(grpc_address))).transpose()?;
+    let serving = async {
+        if let Some(worker) = &mut worker {
+            worker.start().await?;
+        }
+        // A farm whose stdout is closed is still of use.
+        let _ = std::io::stdout().write_all(greeting.as_bytes());
+        if let Some(worker) = &mut worker {
+            worker.keep_alive().await;
+        }
+        std::future::pending().await
+    };
+    let result = tokio::select! {
+        result = serving => result,
+        () = &mut stop => Ok(()),
+    };
+    tracing::info!("shutting down");
+    let stop_worker = async {
+        if let Some(worker) = worker {
+            worker.stop().await;
+        }
+    };
+    server.shutdown(stop_worker).await.and(result)
+}
+
+fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    bind().with_context(|| format!("cannot listen on {address}; name another address with {flag}"))
+}
+
+/// How this machine reaches an address that it listens on.
+fn url(mut address: SocketAddr) -> String {
+    match address.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
+        _ => {}
+    }
+    format!("http://{address}")
+}
+
+fn greeting(grpc: SocketAddr, http: SocketAddr, out: &Path, token_file: Option<&Path>) -> String {
+    let token = match token_file.map(Path::to_string_lossy) {
+        Some(file) => {
+            let file = shlex::try_quote(&file).unwrap_or_default();
+            format!("  export ROLLFARM_TOKEN=\"$(cat {file})\"")
+        }
+        None => "  and the ROLLFARM_TOKEN that this farm was given".into(),
+    };
+    format!(
+        "gRPC     {grpc}\nHTTP     {http}\nrecords  {}\n\n\
+         Clients and workers need:\n  export ROLLFARM_URL={}\n{token}\n",
+        out.display(),
+        url(grpc),
+    )
+}
+
+async fn private(config: Config) -> anyhow::Result<()> {
+    // These are for the parent, which may well go on using the farm.
+    let _ignored = (signal(SignalKind::interrupt())?, signal(SignalKind::hangup())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let parent = parent_id();
+    let farm = Private::start(config).await?;
+    if writeln!(std::io::stdout(), "{}", serde_json::json!({ "url": farm.url() })).is_ok() {
+        let (mut stdin, mut nowhere) = (tokio::io::stdin(), tokio::io::sink());
+        // The signal for a parent's death also comes when just the thread that started us ends.
+        let orphaned = async {
+            while parent_id() == parent {
+                tokio::time::sleep(PARENT_POLL).await;
+            }
+        };
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = tokio::io::copy(&mut stdin, &mut nowhere) => {}
+            () = orphaned => {}
+        }
+    }
+    farm.shutdown().await
+}

@@ -1,0 +1,121 @@
+//! One live episode, as its own task and the calls on it share it.
+
+use std::collections::HashMap;
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Mutex};
+
+use rollfarm_proto::v1::{self, Outcome};
+use tokio::sync::{Semaphore, SetOnce};
+use tonic::Status;
+
+use super::kept::Key;
+use super::records::Receipt;
+use super::step::Promise;
+use crate::dispatch::link::Link;
+use crate::record::EpisodeRow;
+use crate::scheduler::{Cause, EpisodeId, Runtime};
+
+/// Steps and forwarded connections that one episode may have at once.
+pub const MAX_CALLS: u32 = 1024;
+
+/// Each `SetOnce` is a moment in the episode's life, which any number of calls may wait for.
+pub struct Episode {
+    pub id: EpisodeId,
+    pub placement: SetOnce<Placement>,
+    /// Never set if the episode ends first. An error means that there never was an episode.
+    pub opened: SetOnce<Result<Receipt<EpisodeRow>, Status>>,
+    /// The first reason to end.
+    pub ending: SetOnce<Ending>,
+    /// The first reason that does not wait for a sandbox to start or a verifier to finish.
+    pub abort: SetOnce<Ending>,
+    pub outcome: SetOnce<Receipt<Arc<Outcome>>>,
+    /// A permit for each call in progress. Taking all of them waits for the last to be recorded.
+    pub calls: Semaphore,
+    /// Steps recorded so far, and so the next index.
+    pub steps: AtomicU32,
+    /// Every request that took a step or is taking one, with where the answer to the latter will be.
+    pub requests: Mutex<HashMap<Key, Option<Promise>>>,
+}
+
+#[derive(Clone)]
+pub struct Placement {
+    pub link: Arc<Link>,
+    pub runtime: Runtime,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Ending {
+    Verify,
+    Close,
+    Cancel,
+    /// The worker has said that the episode is over, and will repeat why.
+    Reported,
+    LeaseExpired,
+    QueueTimeout,
+    WorkerLost,
+    FarmStopped,
+}
+
+impl Episode {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self {
+            id: EpisodeId(uuid::Uuid::now_v7()),
+            placement: SetOnce::new(),
+            opened: SetOnce::new(),
+            ending: SetOnce::new(),
+            abort: SetOnce::new(),
+            outcome: SetOnce::new(),
+            calls: Semaphore::new(MAX_CALLS as usize),
+            steps: AtomicU32::new(0),
+            requests: Mutex::default(),
+        })
+    }
+
+    pub fn end(&self, ending: Ending) {
+        let _ = self.ending.set(ending);
+        // A verifier whose client has gone still finishes, so that its reward is recorded.
+        let unclaimed = ending == Ending::LeaseExpired && !self.opened.initialized();
+        if unclaimed || matches!(ending, Ending::Cancel | Ending::FarmStopped) {
+            let _ = self.abort.set(ending);
+        }
+    }
+
+    /// Where it runs and how it was recorded, once it can take steps.
+    pub fn running(&self) -> Option<(&Placement, &EpisodeRow)> {
+        Some((self.placement.get()?, &self.opened.get()?.as_ref().ok()?.value))
+    }
+}
+
+impl Ending {
+    /// The outcome of an episode that ends for this reason with no verifier run.
+    pub fn outcome(self) -> Outcome {
+        use v1::Status::{Abandoned, Cancelled, FarmError, Unscored};
+        let (status, end_reason, error) = match self {
+            Self::Verify | Self::Close | Self::Reported => (Unscored, "closed", ""),
+            Self::Cancel => (Cancelled, "cancelled", ""),
+            Self::LeaseExpired => (Abandoned, "lease_expired", ""),
+            Self::QueueTimeout => (
+                FarmError,
+                "queue_timeout",
+                "no worker had room within `queue.wait`; add workers or ask for fewer at once",
+            ),
+            Self::WorkerLost => {
+                (FarmError, "worker_lost", "the episode's worker died or was cut off")
+            }
+            Self::FarmStopped => (FarmError, "farm_stopped", "the farm was shut down"),
+        };
+        let (end_reason, error) = (end_reason.into(), error.into());
+        Outcome { status: status.into(), end_reason, error, ..Outcome::default() }
+    }
+}
+
+impl From<Cause> for Ending {
+    fn from(cause: Cause) -> Self {
+        match cause {
+            Cause::QueueTimeout => Self::QueueTimeout,
+            Cause::LeaseExpired => Self::LeaseExpired,
+            Cause::Unwanted => Self::Cancel,
+            Cause::WorkerLost => Self::WorkerLost,
+        }
+    }
+}

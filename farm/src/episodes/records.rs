@@ -1,0 +1,54 @@
+//! Journal, then acknowledge: a client is given a result only through its [`Receipt`].
+
+use tonic::Status;
+
+use crate::record::{self, EpisodeRow, Recorder, StepRow};
+
+/// A result, and whether the rows about it reached the journal when they were written.
+#[derive(Clone)]
+pub struct Receipt<T> {
+    pub value: T,
+    pub journaled: bool,
+}
+
+/// `None` for a farm that keeps no records.
+pub struct Records(pub Option<Recorder>);
+
+impl Records {
+    /// Fails while the journal cannot be written, so that no work starts that would go unrecorded.
+    pub fn ready(&self) -> Result<(), Status> {
+        self.0.as_ref().map_or(Ok(()), Recorder::ready).map_err(exhausted)
+    }
+
+    /// The recorder holds on to rows that it could not write, and is ready again once it has.
+    pub fn acknowledge<T>(&self, receipt: Receipt<T>) -> Result<T, Status> {
+        if !receipt.journaled {
+            self.ready()?;
+        }
+        Ok(receipt.value)
+    }
+
+    pub async fn opened(&self, row: &EpisodeRow) -> bool {
+        let Some(recorder) = &self.0 else { return true };
+        recorder.opened(row.clone()).await.is_ok()
+    }
+
+    pub async fn step(&self, row: StepRow) -> bool {
+        let Some(recorder) = &self.0 else { return true };
+        recorder.step(row).await.is_ok()
+    }
+
+    pub async fn ended(&self, row: EpisodeRow) -> bool {
+        let Some(recorder) = &self.0 else { return true };
+        recorder.ended(row).await.is_ok()
+    }
+
+    pub async fn flush(&self) -> Result<(), Status> {
+        let Some(recorder) = &self.0 else { return Ok(()) };
+        recorder.flush().await.map_err(exhausted)
+    }
+}
+
+fn exhausted(error: record::Error) -> Status {
+    Status::resource_exhausted(error.to_string())
+}

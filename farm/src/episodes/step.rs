@@ -1,0 +1,238 @@
+//! Takes a step once, however often it is asked for, and records it.
+
+use std::collections::hash_map::Entry;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, PoisonError};
+use std::time::Instant;
+
+use bytes::Bytes;
+use prost::Message;
+use rollfarm_proto::v1::{Action, ForkResponse, Observation, Outcome, StepResponse, step_response};
+use rollfarm_proto::worker::{Step, command, reply};
+use tokio::sync::{SemaphorePermit, SetOnce};
+use tonic::Status;
+
+use super::episode::{Ending, Episode, MAX_CALLS};
+use super::kept::Recalled;
+use super::relay::{Client, Relayed};
+use super::{Farm, Found, Hold, Key, Receipt, no_longer_kept, no_such_episode};
+use crate::http::metrics;
+use crate::record::{self, Act, StepRow};
+use crate::scheduler::EpisodeId;
+
+/// Kept output up to this size is copied, so that it does not keep a connection's buffer alive.
+const MAX_COPIED_BYTES: usize = 1 << 20;
+
+/// What came of asking for a step, with the forks that were made of it, if any.
+pub type Answer = Receipt<Arc<ForkResponse>>;
+
+/// Where the answer to a step in progress will be.
+pub type Promise = Arc<SetOnce<Result<Answer, Status>>>;
+
+impl Answer {
+    fn of(result: step_response::Result, journaled: bool) -> Self {
+        let snapshot = Some(StepResponse { result: Some(result) });
+        Self { value: Arc::new(ForkResponse { snapshot, forks: Vec::new() }), journaled }
+    }
+
+    pub(super) fn over(Receipt { value, journaled }: &Receipt<Arc<Outcome>>) -> Self {
+        Self::of(step_response::Result::Outcome(Outcome::clone(value)), *journaled)
+    }
+
+    /// Present if the step was taken.
+    pub(super) fn observation(&self) -> Option<&Observation> {
+        match self.value.snapshot.as_ref()?.result.as_ref()? {
+            step_response::Result::Observation(observation) => Some(observation),
+            _ => None,
+        }
+    }
+}
+
+impl Farm {
+    pub async fn step(
+        self: &Arc<Self>,
+        id: EpisodeId,
+        key: Option<Key>,
+        action: Action,
+        input: Bytes,
+    ) -> Result<StepResponse, Status> {
+        let work = |farm: Arc<Self>, episode: Arc<Episode>| async move {
+            farm.take(&episode, action, input, None).await
+        };
+        Ok(self.once(id, key, work).await?.snapshot.unwrap_or_default())
+    }
+
+    /// Runs `work` on a task of its own, unless it has been run for `key`, and waits for its answer.
+    pub(super) async fn once<F>(
+        self: &Arc<Self>,
+        id: EpisodeId,
+        key: Option<Key>,
+        work: impl FnOnce(Arc<Self>, Arc<Episode>) -> F,
+    ) -> Result<ForkResponse, Status>
+    where
+        F: Future<Output = Result<Answer, Status>> + Send + 'static,
+    {
+        let answer = match self.find(id)? {
+            Found::Live(hold) => match self.begin(&hold, key, work) {
+                Some(answer) => answer.wait().await.clone()?,
+                None => self.recall(key).ok_or_else(no_longer_kept)?,
+            },
+            Found::Ended(outcome) => self.recall(key).unwrap_or_else(|| Answer::over(&outcome)),
+        };
+        self.records.acknowledge(answer).map(Arc::unwrap_or_clone)
+    }
+
+    /// Returns where the answer will be, or `None` if the step has already been taken.
+    fn begin<F>(
+        self: &Arc<Self>,
+        Hold { episode, .. }: &Hold,
+        key: Option<Key>,
+        work: impl FnOnce(Arc<Self>, Arc<Episode>) -> F,
+    ) -> Option<Promise>
+    where
+        F: Future<Output = Result<Answer, Status>> + Send + 'static,
+    {
+        let cell = Arc::new(SetOnce::new());
+        if let Some(key) = key {
+            match episode.requests.lock().unwrap_or_else(PoisonError::into_inner).entry(key) {
+                Entry::Occupied(earlier) => return earlier.get().clone(),
+                Entry::Vacant(new) => new.insert(Some(cell.clone())),
+            };
+        }
+        let work = work(self.clone(), episode.clone());
+        let (farm, episode, answer) = (self.clone(), episode.clone(), cell.clone());
+        self.tasks.spawn(async move {
+            let result = work.await;
+            if let Some(key) = key {
+                let taken = result.as_ref().ok().filter(|answer| answer.observation().is_some());
+                if let Some(taken) = taken {
+                    let bytes = taken.value.encoded_len();
+                    farm.with_state(|state, now| {
+                        state.answers.keep(key, taken.clone(), bytes, now)
+                    });
+                }
+                let mut requests = episode.requests.lock().unwrap_or_else(PoisonError::into_inner);
+                // A request that took no step may be tried again.
+                if taken.is_some() {
+                    requests.insert(key, None)
+                } else {
+                    requests.remove(&key)
+                };
+            }
+            let _ = answer.set(result);
+        });
+        Some(cell)
+    }
+
+    fn recall(&self, key: Option<Key>) -> Option<Answer> {
+        let key = key?;
+        match self.with_state(|state, _| state.answers.recall(key)) {
+            Recalled::Result(answer) => Some(answer),
+            Recalled::Dropped | Recalled::Unknown => None,
+        }
+    }
+
+    /// Has the worker take a step. With a `client`, input and output pass through as they come.
+    pub(super) async fn take(
+        &self,
+        episode: &Episode,
+        action: Action,
+        input: Bytes,
+        client: Option<Client>,
+    ) -> Result<Answer, Status> {
+        // The outcome waits for every permit, so this one is given back before waiting for that.
+        if let Some(_permit) = permit(episode)?
+            && let Some(answer) = self.ask(episode, action, input, client).await?
+        {
+            return Ok(answer);
+        }
+        Ok(Answer::over(episode.outcome.wait().await))
+    }
+
+    /// `None` if the episode turns out to be over.
+    async fn ask(
+        &self,
+        episode: &Episode,
+        action: Action,
+        input: Bytes,
+        client: Option<Client>,
+    ) -> Result<Option<Answer>, Status> {
+        self.records.ready()?;
+        let (placement, row) = episode.running().ok_or_else(|| no_such_episode(episode.id))?;
+        let (since, started_at) = (Instant::now(), record::now());
+        let command = command::Kind::Step(Step {
+            index: episode.steps.load(Relaxed),
+            action: Some(action.clone()),
+            input: input.clone(),
+            streamed: client.is_some(),
+        });
+        let (reply, relayed) = match client {
+            None => (placement.link.ask(episode.id, command).await.ok(), None),
+            Some(client) => {
+                let mut relayed = Relayed::new(&input, self.config.records.max_input.as_u64());
+                (client.relay(episode, &placement.link, command, &mut relayed).await, Some(relayed))
+            }
+        };
+        let mut observation = match reply {
+            Some(reply::Kind::Stepped(observation)) => observation,
+            Some(reply::Kind::LimitReached(limit)) => {
+                return Ok(Some(Answer::of(step_response::Result::LimitReached(limit), true)));
+            }
+            other => return not_taken(episode, other).map(|()| None),
+        };
+
+        // Steps are numbered as they finish, so that one which is refused leaves no gap.
+        observation.index = episode.steps.fetch_add(1, Relaxed);
+        for output in [&mut observation.stdout, &mut observation.stderr] {
+            if output.len() <= MAX_COPIED_BYTES {
+                *output = Bytes::copy_from_slice(output);
+            }
+        }
+        if !observation.snapshot_id.is_empty() {
+            let snapshot = observation.snapshot_id.as_str().into();
+            self.with_state(|state, _| state.scheduler.add_snapshot(placement.link.id, snapshot));
+        }
+        observation.output_truncated |= relayed.as_ref().is_some_and(|relayed| !relayed.whole);
+        metrics::stepped(&action, since.elapsed());
+        let mut step = StepRow {
+            episode_id: row.episode_id.clone(),
+            run: row.run.clone(),
+            index: observation.index,
+            act: Some(Act::Action(action)),
+            input,
+            observation: observation.clone(),
+            started_at,
+            ..StepRow::default()
+        };
+        if let Some(relayed) = relayed {
+            relayed.fill(&mut step);
+        }
+        let journaled = self.records.step(step).await;
+        Ok(Some(Answer::of(step_response::Result::Observation(observation), journaled)))
+    }
+}
+
+/// Leave to make one more call on an episode, or `None` if it is ending.
+pub(super) fn permit(episode: &Episode) -> Result<Option<SemaphorePermit<'_>>, Status> {
+    let permit = episode.calls.try_acquire();
+    if episode.ending.initialized() {
+        return Ok(None);
+    }
+    permit.map(Some).map_err(|_| {
+        let message = format!("episode {} already has {MAX_CALLS} calls in progress", episode.id);
+        Status::resource_exhausted(message)
+    })
+}
+
+/// Deals with the reply to a command that was not carried out. `Ok` if the episode is ending.
+pub(super) fn not_taken(episode: &Episode, reply: Option<reply::Kind>) -> Result<(), Status> {
+    match reply {
+        Some(reply::Kind::Refusal(refusal)) => {
+            return Err(Status::new(refusal.code.into(), refusal.message));
+        }
+        Some(reply::Kind::Ended(_)) => episode.end(Ending::Reported),
+        Some(_) => return Err(Status::internal("the worker gave the wrong kind of reply")),
+        None => episode.end(Ending::WorkerLost),
+    }
+    Ok(())
+}

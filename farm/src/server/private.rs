@@ -1,0 +1,57 @@
+//! A farm and its worker inside one process, for one client.
+
+use anyhow::{Context, anyhow};
+use rollfarm_worker::OnLoss;
+use tokio::task::JoinHandle;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::socket::Socket;
+use super::{Listeners, Server};
+use crate::config::Config;
+
+pub struct Private {
+    server: Server,
+    socket: Socket,
+    worker: JoinHandle<anyhow::Result<()>>,
+    stop_worker: DropGuard,
+}
+
+impl Private {
+    /// Returns once the worker has joined.
+    pub async fn start(config: Config) -> anyhow::Result<Self> {
+        let settings = config.worker.clone();
+        let (socket, listener) = Socket::bind(&settings.worker.state_dir)?;
+        let server = Server::start(config, Listeners::Unix(listener)).await?;
+        let (url, stop, farm) = (socket.url.clone(), CancellationToken::new(), server.farm.clone());
+        let stop_worker = stop.clone().drop_guard();
+        let mut worker = tokio::spawn(async move {
+            let result = rollfarm_worker::run(settings, &url, None, OnLoss::Redial, stop).await;
+            farm.lose_workers(|_| true);
+            result
+        });
+        let failure = tokio::select! {
+            () = server.farm.first_worker() => None,
+            result = &mut worker => Some(result?.err().unwrap_or_else(|| anyhow!("it stopped"))),
+        };
+        match failure {
+            None => Ok(Self { server, socket, worker, stop_worker }),
+            Some(error) => server.shutdown(async {}).await.and(Err(error)),
+        }
+    }
+
+    /// `unix:PATH`.
+    pub fn url(&self) -> &str {
+        &self.socket.url
+    }
+
+    /// Returns once the records are whole and nothing of the farm is left.
+    pub async fn shutdown(self) -> anyhow::Result<()> {
+        let mut stopped = Ok(Ok(()));
+        let stop_worker = async {
+            drop(self.stop_worker);
+            stopped = self.worker.await;
+        };
+        self.server.shutdown(stop_worker).await?;
+        stopped?.context("the worker failed")
+    }
+}
