@@ -1,6 +1,8 @@
 //! The settings of a farm, and those of a worker beside them.
 
 mod load;
+#[cfg(test)]
+mod tests;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
