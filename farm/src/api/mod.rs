@@ -21,6 +21,7 @@ use crate::scheduler::EpisodeId;
 const MAX_REQUEST_BYTES: usize = MAX_MESSAGE_BYTES - (64 << 10);
 
 const MAX_FORKS: u32 = 4096;
+const MAX_ERROR_BYTES: usize = 2000;
 
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
@@ -160,7 +161,7 @@ fn step(
 ) -> Result<(EpisodeId, Option<Key>, v1::Action), Status> {
     let action = within_message_limit(request.encoded_len())
         .and_then(|()| action::check(request.action.clone(), &request.input, streamed))
-        .map_err(Status::invalid_argument)?;
+        .map_err(invalid)?;
     let id = episode(&request.episode_id)?;
     let call: &[u8] = if streamed { b"streamed step" } else { b"step" };
     Ok((id, Key::of_request(&request.request_id, &[call, id.0.as_bytes()]), action))
@@ -184,6 +185,12 @@ fn start_comes_first() -> Status {
 }
 
 /// An error travels in a header, which clients keep small.
+fn invalid(mut problem: String) -> Status {
+    problem.truncate(problem.floor_char_boundary(MAX_ERROR_BYTES));
+    Status::invalid_argument(problem)
+}
+
+/// Enough of a client's text to know it by.
 fn brief(text: &str) -> &str {
     &text[..text.floor_char_boundary(100)]
 }

@@ -11,7 +11,7 @@ use rollfarm_proto::worker::open;
 use tonic::Status;
 
 use super::action::text;
-use super::{brief, within_message_limit};
+use super::{brief, invalid, within_message_limit};
 use crate::config::Config;
 use crate::episodes::{Farm, Job, Key, Order};
 use crate::record::EpisodeRow;
@@ -29,7 +29,6 @@ const MAX_INLINE_BYTES: usize = 1 << 20;
 
 pub fn open(farm: &Farm, request: OpenEpisodeRequest) -> Result<Order, Status> {
     off_thread_if_large(request.encoded_len(), |size| {
-        let invalid = Status::invalid_argument;
         within_message_limit(size).map_err(invalid)?;
         let options = request.options.unwrap_or_default();
         let mut row = row(&options).map_err(invalid)?;

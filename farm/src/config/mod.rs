@@ -170,6 +170,11 @@ impl Config {
             ensure!(fits, "`limits.{key}` must be above 0 and at most `max_limits.{key}`");
         }
         ensure!(most.output <= MAX_OUTPUT, "`max_limits.output` must be at most {MAX_OUTPUT}");
+        if let Some(runtime) = &self.farm.runtime {
+            let names: Vec<_> = rollfarm_worker::runtime::names().collect();
+            let known = names.contains(&runtime.as_str());
+            ensure!(known, "`farm.runtime` is {runtime:?}; there is {}", names.join(", "));
+        }
         ensure!(self.queue.size > 0, "`queue.size` must be at least 1");
         ensure!(!self.farm.image.is_empty(), "`farm.image` must name an image");
         Ok(())
