@@ -43,7 +43,6 @@ pub async fn serve(gate: &Gate, client: DuplexStream) {
     let _ = hyper::server::conn::http1::Builder::new()
         .timer(TokioTimer::new())
         .max_buf_size(MAX_BUFFER)
-        .half_close(true)
         .preserve_header_case(true)
         .auto_date_header(false)
         .serve_connection(TokioIo::new(client), service)

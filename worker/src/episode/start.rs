@@ -69,8 +69,11 @@ pub async fn start(machine: &Machine, open: Open) -> Result<Started, NotStarted>
     };
     let sandbox = stage.sandbox(shell.is_none()).await;
     let sandbox = sandbox.map_err(|fault| NotStarted::Fault(fault, stage.egress.clone()))?;
-    if let Some(state) = shell.filter(|state| !state.is_empty()) {
-        restore_shell(&sandbox, state, seed).await;
+    if let Some(state) = shell.filter(|state| !state.is_empty())
+        && let Err(loss) = sandbox.ask(request::Kind::RestoreShell(RestoreShell { state })).await
+    {
+        // The state is of the policy's making, so it must not be able to stop a fork from starting.
+        tracing::warn!("cannot restore a snapshot's shell: {loss}");
     }
     opened.emulated = sandbox.emulated();
     Ok(Started { stage, sandbox, task_digest, opened })
@@ -97,17 +100,4 @@ async fn from_snapshot(machine: &Machine, id: String, owner: &str) -> Result<Mat
         ..Opened::default()
     };
     Ok(Material { task: record.task, task_digest, image, opened, shell: Some(record.shell) })
-}
-
-/// The state is of the policy's making, so it must not be able to stop a fork from starting.
-async fn restore_shell(sandbox: &Sandbox, state: Bytes, seed: Option<i64>) {
-    // The saved variables hold the parent's seed.
-    let reseed = seed.map_or("\nunset ROLLFARM_SEED\n".into(), |seed| {
-        format!("\nexport ROLLFARM_SEED={seed}\n")
-    });
-    let state = [&state, reseed.as_bytes()].concat().into();
-    let restored = sandbox.ask(request::Kind::RestoreShell(RestoreShell { state })).await;
-    if let Err(loss) = restored {
-        tracing::warn!("cannot restore a snapshot's shell: {loss}");
-    }
 }
