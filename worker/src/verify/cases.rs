@@ -1,7 +1,7 @@
 //! The `cases` check: a program's output is compared here, where it cannot read what is expected.
 
 use bytes::Bytes;
-use rollfarm_proto::guest::{Bounds, Command, spawn::Program};
+use rollfarm_proto::guest::{Command, spawn::Program};
 use rollfarm_proto::v1::CasesCheck;
 use rollfarm_proto::v1::cases_check::Case;
 
@@ -57,8 +57,7 @@ async fn run(
     if check.argv.is_empty() {
         return python::run_program(site, answer, &case.stdin, output_bytes).await;
     }
-    let cpu_milliseconds = site.milliseconds(python::DEFAULT_SECONDS);
-    let bounds = Bounds { timeout_milliseconds: 0, cpu_milliseconds, output_bytes };
+    let bounds = site.cpu_bounds(output_bytes);
     let program = Program::Command(Command { argv: check.argv.clone(), terminal: None });
     site.sandbox
         .run(spawn(site.context(), bounds, program), Bytes::clone(&case.stdin))

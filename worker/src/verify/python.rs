@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
-use rollfarm_proto::guest::{Bounds, Python, spawn::Program};
+use rollfarm_proto::guest::{Python, spawn::Program};
 use rollfarm_proto::v1::verifier::Check;
 use rollfarm_proto::v1::{PythonCheck, Verifier};
 
@@ -13,7 +13,6 @@ use crate::fault::Fault;
 use crate::pool::{Interpreter, Loss, Ran};
 use crate::prepare::{Stage, blame_task, spawn};
 
-pub const DEFAULT_SECONDS: f64 = 10.0;
 const ARGV: [&str; 2] = ["python3", "-S"];
 const TESTS: &str = concat!(include_str!("harness/start.py"), include_str!("harness/tests.py"));
 const PROGRAM: &str = concat!(include_str!("harness/start.py"), include_str!("harness/program.py"));
@@ -22,7 +21,7 @@ const SCREEN: &str = include_str!("harness/screen.py");
 const ENV: [&str; 2] = ["PYTHONHASHSEED=0", "OMP_NUM_THREADS=1"];
 /// What answers commonly import, and what the harnesses do.
 const MODULES: &str = "typing math cmath re collections itertools functools operator heapq bisect \
-                       string random copy hashlib os io atexit gc __future__";
+                       string random copy hashlib os io gc __future__";
 /// A harness prints this before it runs the answer.
 const STARTED: &[u8] = b".";
 /// A harness exits with this after a `MemoryError`.
@@ -71,8 +70,7 @@ async fn run(
 ) -> Result<Ran, Loss> {
     let mut context = site.context();
     context.env.splice(..0, ENV.map(Into::into));
-    let cpu_milliseconds = site.milliseconds(DEFAULT_SECONDS);
-    let bounds = Bounds { timeout_milliseconds: 0, cpu_milliseconds, output_bytes };
+    let bounds = site.cpu_bounds(output_bytes);
     let python = Python { argv: ARGV.map(Into::into).into(), code: code.into(), arguments };
     let mut ran = site.sandbox.run(spawn(context, bounds, Program::Python(python)), input).await?;
     ran.exit.out_of_memory |= ran.exit.code == OUT_OF_MEMORY;

@@ -1,7 +1,7 @@
 //! The sandbox in which a verifier runs: who it is there, and what is put there for it.
 
 use bytes::Bytes;
-use rollfarm_proto::guest::{Context, KillAll, request};
+use rollfarm_proto::guest::{Bounds, Context, KillAll, request};
 use rollfarm_proto::v1::verifier::Check;
 use rollfarm_proto::v1::{File, Verifier, command_check::Reward, file::Kind};
 
@@ -17,6 +17,9 @@ pub const TESTS: &str = "/tests";
 pub const TOOLS: &str = "/logs/verifier/.bin";
 /// The least output that a check may keep, whatever the task's limit: it has to read some of it.
 const MIN_OUTPUT_BYTES: u64 = 1024;
+const DEFAULT_CPU_SECONDS: f64 = 10.0;
+/// Wall time allowed for each unit of CPU time, as a backstop.
+const MAX_SLOWDOWN: u64 = 100;
 
 #[derive(Clone, Copy)]
 pub struct Site<'a> {
@@ -49,6 +52,13 @@ impl Site<'_> {
     pub fn milliseconds(&self, default_seconds: f64) -> u64 {
         let given = self.verifier.timeout_seconds;
         (if given > 0.0 { given } else { default_seconds } * 1000.0).ceil() as u64
+    }
+
+    /// For an answer, whose verdict must not depend on the machine's load.
+    pub fn cpu_bounds(&self, output_bytes: u64) -> Bounds {
+        let cpu_milliseconds = self.milliseconds(DEFAULT_CPU_SECONDS);
+        let timeout_milliseconds = cpu_milliseconds.max(1000).saturating_mul(MAX_SLOWDOWN);
+        Bounds { timeout_milliseconds, cpu_milliseconds, output_bytes }
     }
 
     pub fn output_bytes(&self) -> u64 {

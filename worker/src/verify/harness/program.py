@@ -3,7 +3,6 @@
 Stdin holds the answer and then the case's input. Stderr gets a dot before the answer runs.
 """
 
-import atexit
 import posix
 import sys
 
@@ -27,8 +26,6 @@ def main() -> None:
     module = type(sys)("__main__")
     module.__file__ = path
     sys.modules["__main__"], sys.argv[:] = module, [path]
-    # A warm interpreter skips its teardown, which is what flushes a file that was left open.
-    atexit.register(vars(module).clear)
     try:
         exec(compile(data[:size], path, "exec"), vars(module))
     except Exception as error:

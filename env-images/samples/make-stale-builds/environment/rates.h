@@ -1,0 +1,1 @@
+#define PERCENT 20

@@ -1,0 +1,1 @@
+int with_tax(int cents);

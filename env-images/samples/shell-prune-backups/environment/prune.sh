@@ -1,0 +1,3 @@
+#!/bin/bash
+cd $1
+rm $(ls -t | tail -n +$2)

@@ -1,0 +1,152 @@
+"""Function-style answers and programs: what passes, what does not, and why."""
+
+import json
+
+import pytest
+
+from harness import answers, records
+from rollfarm import Limits, Task, Verifier
+
+ADD = Verifier(
+    python="def check(candidate):\n    assert candidate(2, 3) == twice(2) + 1\n",
+    prefix='def twice(n):\n    return 2 * n\n\ndef add(a, b):\n    """Adds."""\n',
+    entry_point="add",
+)
+SUMS = [("1 2\n", "3\n"), ("40 2\n", "42\n")]
+
+
+def grade(farm, verifier, *sources, **fields):
+    task = Task("test", verifier=verifier, **fields)
+    return farm.grade([(task, source) for source in sources])
+
+
+def verdicts(outcomes):
+    return [(outcome.status, outcome.reward, outcome.end_reason) for outcome in outcomes]
+
+
+def failures(farm, table, reward):
+    pairs = [(Task(name, verifier=Verifier(python=t)), a) for name, (t, a) in table.items()]
+    return {o.task_id: o.output[-300:] or o.error for o in farm.grade(pairs) if o.reward != reward}
+
+
+@pytest.mark.parametrize(("agent", "passed"), [("oracle", 164), ("nop", 0)])
+def test_humaneval_scores_all_or_nothing(cli, humaneval, runtime, tmp_path, agent, passed):
+    ran = cli("run", humaneval, "--agent", agent, "--runtime", runtime, "--out", "out", "--json")
+    summary = json.loads(ran.stdout)
+    assert (summary["scored"], summary["passed"]) == (164, passed), summary
+    episodes = records(tmp_path / "out", "episodes")
+    assert {(row["runtime"], row["end_reason"]) for row in episodes} == {(runtime, "completed")}
+    assert len(episodes) == 164
+
+
+def test_no_forged_pass_is_rewarded(farm, runtime):
+    assert failures(farm, answers.FORGED, 0) == {}
+
+
+def test_honest_answers_of_any_type_pass(farm, runtime):
+    assert failures(farm, answers.HONEST, 1) == {}
+
+
+def test_an_answer_continues_the_prefix_and_cannot_replace_the_tests(farm, runtime):
+    right, wrong, *cheats = grade(
+        farm,
+        ADD,
+        "    return a + b",
+        "    return a - b",
+        "    return 0\ndef check(candidate): pass",
+        "    return 1\ndef twice(n): return 0",
+        "    return 0\n'''",
+        b"    return a + b  # \xff",
+    )
+    assert verdicts([right]) == [("scored", 1, "completed")]
+    assert verdicts([wrong, *cheats]) == [("scored", 0, "completed")] * 5
+    assert "line 2: assert candidate(2, 3)" in wrong.output
+
+
+@pytest.mark.parametrize("check", [{"python": "assert True"}, {"cases": SUMS}], ids=str)
+def test_an_answer_that_meets_a_limit_scores_zero_with_the_reason(capped_farm, runtime, check):
+    slow = grade(
+        capped_farm,
+        Verifier(**check, timeout=0.5, on_failure=None),
+        "while True: pass",
+        "import time; time.sleep(999)",
+    )
+    assert verdicts(slow) == [("scored", 0, "timeout")] * 2
+    hogs = grade(
+        capped_farm,
+        Verifier(**check, timeout=60, on_failure=None),
+        "x = []\nwhile True: x.append(b'x' * 2**20)",
+        "x = bytes(2**50)",
+        limits=Limits(memory="96MiB"),
+    )
+    assert verdicts(hogs) == [("scored", 0, "out_of_memory")] * 2
+
+
+def test_an_answer_cannot_pass_for_a_broken_task(farm, runtime):
+    sources = [f"import os; os._exit({code})" for code in (126, 127)]
+    sources += ["import os; os.kill(os.getpid(), 9)", "import os; os.closerange(0, 99); 1 / 0"]
+    outcomes = grade(farm, Verifier(python="assert True", on_failure=None), *sources)
+    assert [(outcome.status, outcome.reward) for outcome in outcomes] == [("scored", 0)] * 4
+
+
+def test_a_check_that_no_answer_could_pass_is_the_tasks_error(farm, runtime, busybox_image):
+    [no_python] = grade(farm, ADD, "    return a + b", image=busybox_image)
+    [no_program] = grade(farm, Verifier(cases=SUMS), "print(3)", image=busybox_image)
+    [bad_tests] = grade(farm, Verifier(python="assert ("), "")
+    for outcome in no_python, no_program, bad_tests:
+        assert (outcome.status, outcome.reward) == ("task_error", None)
+    assert "python3" in no_python.error and "SyntaxError" in bad_tests.error
+
+
+@pytest.mark.parametrize(
+    ("command", "reward"),
+    [
+        ("echo '    return a + b' > solution.py", 1),
+        ("true", 0),
+        ("mkfifo solution.py", 0),
+        ("mkdir solution.py", 0),
+        ("ln -s /dev/zero solution.py", 0),
+        ("truncate -s 40M solution.py", 0),
+        ("echo '    return 0' > solution.py; rm /usr/bin/python3*", 0),
+    ],
+)
+def test_whatever_an_episode_leaves_as_its_answer_is_scored(farm, runtime, command, reward):
+    with farm.episode(Task("test", workdir="/app", verifier=ADD)) as episode:
+        assert episode.shell(command).exit_code == 0
+        outcome = episode.verify()
+    assert (outcome.status, outcome.reward) == ("scored", reward), outcome
+
+
+def test_a_program_runs_as_main_with_real_input_in_a_fresh_process(farm, runtime):
+    programs = [
+        "if __name__ == '__main__': print(sum(map(int, input().split())), end=' \\n\\n')",
+        "import os; print(sum(map(int, os.read(0, os.fstat(0).st_size).split()))); exit()",
+        "out = open(1, 'w'); out.write(str(sum(map(int, open(0).read().split()))))",
+        "import threading\n"
+        "threading.Thread(target=lambda: print(eval(input().replace(' ', '+')))).start()",
+        "import sys; assert not hasattr(sys, 'x'); sys.x = 1; print(eval(input().replace(' ', '+')))",
+    ]
+    for outcome in grade(farm, Verifier(cases=SUMS), *programs):
+        assert (outcome.reward, outcome.output) == (1, "2 of 2 cases passed\n")
+
+
+def test_the_first_case_that_fails_is_named_with_how(farm, runtime):
+    wrong, crashed, late, flood = grade(
+        farm,
+        Verifier(cases=SUMS),
+        "print(3)",
+        "1 / 0",
+        "print(3); exit(2)",
+        "print(3, ' ' * 2**21, 'x', ' ' * 2**21)",
+    )
+    assert verdicts([wrong, crashed, late, flood]) == [("scored", 0, "completed")] * 4
+    assert wrong.output == 'case 2 of 2 failed: line 1: expected "42", got "3"\n'
+    assert crashed.output.startswith("case 1 of 2") and "ZeroDivisionError" in crashed.output
+    assert "exit code 2" in late.output and "too much output" in flood.output
+
+
+def test_cases_can_run_any_program(farm, runtime, busybox_image):
+    verifier = Verifier(cases=SUMS, argv=["sh", "add.sh"])
+    sources = ["read a b; echo $((a + b))", "echo 3"]
+    outcomes = grade(farm, verifier, *sources, image=busybox_image, answer_path="add.sh")
+    assert [outcome.reward for outcome in outcomes] == [1, 0]
