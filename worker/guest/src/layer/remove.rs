@@ -10,7 +10,7 @@ use rustix::io::Errno;
 
 use super::cursor::open_folder;
 
-/// Removes a file or a tree that nothing else is changing. It is no error if there is none.
+/// Removes a file or a tree. It is no error if there is none.
 pub fn remove(path: &Path) -> io::Result<()> {
     remove_at(fs::CWD, path.as_os_str().as_bytes())
 }
@@ -23,18 +23,37 @@ pub fn remove_at(parent: BorrowedFd, name: &[u8]) -> io::Result<()> {
         result => return Ok(result?),
     }
     let mut here = open_up(parent, name)?;
-    // For each level: its name, and the folders in it that are still to go.
-    let mut levels = vec![(name.to_vec(), remove_files(&here)?)];
-    while let Some((name, mut folders)) = levels.pop() {
-        if let Some(folder) = folders.pop() {
+    let mut levels = vec![Level::new(name.into(), &here)?];
+    while let Some(mut level) = levels.pop() {
+        if let Some(folder) = level.folders.pop() {
             here = open_up(here.as_fd(), &folder)?;
-            levels.extend([(name, folders), (folder, remove_files(&here)?)]);
-        } else if !levels.is_empty() {
+            levels.extend([level, Level::new(folder, &here)?]);
+        } else if let Some(above) = levels.last() {
             here = open_folder(here.as_fd(), b"..")?;
-            fs::unlinkat(&here, &*name, AtFlags::REMOVEDIR)?;
+            if identity(&here)? != above.identity {
+                return Err(io::Error::other("a folder was moved while it was being removed"));
+            }
+            fs::unlinkat(&here, &*level.name, AtFlags::REMOVEDIR)?;
         }
     }
     Ok(fs::unlinkat(parent, name, AtFlags::REMOVEDIR)?)
+}
+
+struct Level {
+    name: Vec<u8>,
+    identity: (u64, u64),
+    /// Those in it that are still to go.
+    folders: Vec<Vec<u8>>,
+}
+
+impl Level {
+    fn new(name: Vec<u8>, folder: &OwnedFd) -> io::Result<Self> {
+        Ok(Self { name, identity: identity(folder)?, folders: remove_files(folder)? })
+    }
+}
+
+fn identity(folder: &OwnedFd) -> io::Result<(u64, u64)> {
+    Ok(fs::fstat(folder).map(|stat| (stat.st_dev, stat.st_ino))?)
 }
 
 fn open_up(parent: BorrowedFd, name: &[u8]) -> io::Result<OwnedFd> {
