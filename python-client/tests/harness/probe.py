@@ -1,0 +1,76 @@
+"""Runs inside a sandbox or a container, and prints as JSON what it can do and see there."""
+
+import ctypes
+import errno
+import json
+import os
+import platform
+import signal
+import socket
+import stat
+import sys
+from contextlib import suppress
+
+LAST_CALL = 480
+# These block, flush every disk or share the caller's stack: pause, vfork and sync.
+UNSAFE_CALLS = {"x86_64": {34, 58, 162}, "aarch64": {81}}[platform.machine()]
+CLONE = {"x86_64": 56, "aarch64": 220}[platform.machine()]
+NEW_USER_NAMESPACE = 0x10000000
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def reaches_the_kernel(number, *arguments):
+    """In a child, since some calls end the caller."""
+    if (child := os.fork()) == 0:
+        failed = libc.syscall(number, *map(ctypes.c_long, arguments)) == -1
+        os._exit(1 if failed and ctypes.get_errno() in (errno.EPERM, errno.ENOSYS) else 0)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) not in (1, -signal.SIGSYS)
+
+
+def system_calls():
+    """Each is made with arguments that no call accepts, so none of them does anything."""
+    numbers = set(range(LAST_CALL)) - UNSAFE_CALLS
+    calls = [str(number) for number in numbers if reaches_the_kernel(number, *[-1] * 6)]
+    if reaches_the_kernel(CLONE, NEW_USER_NAMESPACE | signal.SIGCHLD, 0, 0, 0, 0):
+        calls.append("clone with a new user namespace")
+    for name in "AF_PACKET", "AF_INET":
+        with suppress(OSError), socket.socket(getattr(socket, name), socket.SOCK_RAW, 1):
+            calls.append(f"a raw socket of {name}")
+    return calls
+
+
+def kernel_files():
+    """Each is opened, but neither read nor written. A masked file is a device, and is left out."""
+    found = []
+    for root in "/proc", "/sys":
+        for folder, folders, names in os.walk(root):
+            if folder == "/proc":
+                folders[:] = [name for name in folders if not name.isdigit()]
+            for path in (os.path.join(folder, name) for name in names):
+                for verb, mode in ("read", os.O_RDONLY), ("write", os.O_WRONLY):
+                    with suppress(OSError):
+                        if stat.S_ISREG(os.lstat(path).st_mode):
+                            os.close(os.open(path, mode | os.O_NONBLOCK))
+                            found.append(f"{verb} {path}")
+    return found
+
+
+def devices():
+    paths = (os.path.join(folder, name) for folder, _, names in os.walk("/dev") for name in names)
+    modes = {path: os.lstat(path).st_mode for path in paths}
+    return [path for path, mode in modes.items() if stat.S_ISCHR(mode) or stat.S_ISBLK(mode)]
+
+
+def privileges():
+    with open("/proc/self/status") as lines:
+        status = dict(line.rstrip("\n").split(":\t", 1) for line in lines if ":\t" in line)
+    return {
+        "user_namespace": os.readlink("/proc/self/ns/user"),
+        "capabilities": int(status["CapBnd"], 16) | int(status["CapPrm"], 16),
+        "no_new_privileges": status["NoNewPrivs"] == "1",
+    }
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (system_calls, kernel_files, devices, privileges)}
+    print(json.dumps(parts[sys.argv[1]]()))
