@@ -1,0 +1,91 @@
+//! `rollfarm run`: rolls out tasks with a built-in agent or a file of answers, and sums them up.
+
+mod pass_at_k;
+mod plan;
+mod summary;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::{Instant, SystemTime};
+
+use self::plan::{Agent, Plan};
+use self::summary::Summary;
+use super::client::Client;
+use super::interrupt::Interrupt;
+use super::rollout::{self, EXIT_PROBLEMS, MAX_ATTEMPTS, Rollout};
+use super::terminal::{self, count, escape};
+use crate::config::Config;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// Who attempts the tasks
+    #[arg(long, value_enum, default_value_t = Agent::Oracle)]
+    agent: Agent,
+    /// Grade these answers instead: JSON Lines with `task_id` and `completion`
+    #[arg(long, value_name = "FILE", conflicts_with = "agent")]
+    answers: Option<PathBuf>,
+    /// Episodes for each task, or for each answer
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=MAX_ATTEMPTS))]
+    attempts: u32,
+    /// The run's name in the records [default: the name of TASKS, and the time]
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    run: Option<String>,
+    #[command(flatten)]
+    rollout: rollout::Args,
+}
+
+pub async fn run(args: Args, config: Config) -> anyhow::Result<ExitCode> {
+    let tasks = args.rollout.load()?;
+    let plan = match &args.answers {
+        Some(path) => Plan::for_answers(&tasks, path, args.attempts)?,
+        None => Plan::for_agent(&tasks, args.agent, args.attempts)?,
+    };
+    let run = args.run.unwrap_or_else(|| default_name(&args.rollout.tasks));
+    let options = args.rollout.target.options(&run);
+
+    let interrupt = Interrupt::listen()?;
+    let client = Client::connect(&args.rollout.target, config).await?;
+    let runtime = client.runtime(&options);
+    let mut summary = Summary::new(&run, runtime, &client.farm.records, &tasks, &plan);
+    terminal::note(&format!(
+        "Running {} of {} on {}",
+        count(plan.attempts.len(), "episode"),
+        count(tasks.len() - plan.unanswered.len(), "task"),
+        if runtime.is_empty() { "the first worker that joins".into() } else { escape(runtime) },
+    ));
+
+    let bar = terminal::progress(plan.attempts.len());
+    let start = Instant::now();
+    let concurrency = args.rollout.concurrency();
+    let rolled = Rollout { client: &client, tasks, options, concurrency }
+        .run(plan.attempts, &interrupt.stop, |finished| {
+            summary.add(finished.attempt.task, &finished.outcome);
+            bar.set_message(format!("{} passed", summary.passed));
+            bar.inc(1);
+        })
+        .await;
+    let elapsed = start.elapsed();
+    bar.finish_and_clear();
+
+    let result = rolled.and(client.flush().await).and(client.close().await);
+    summary.finish(elapsed, interrupt.stop.is_cancelled(), result.as_ref().err());
+    if args.rollout.json {
+        terminal::print_json(&summary)?;
+    } else if result.is_ok() || summary.episodes > 0 {
+        terminal::print(summary.to_string())?;
+    }
+    result?;
+    let problems = (summary.errors() > 0).then_some(EXIT_PROBLEMS.into());
+    Ok(interrupt.exit_code().or(problems).unwrap_or(ExitCode::SUCCESS))
+}
+
+/// Such as `HumanEval-20250131-235959`, in UTC.
+fn default_name(tasks: &Path) -> String {
+    let path = tasks.canonicalize().unwrap_or_else(|_| tasks.to_owned());
+    let mut name = path.file_prefix().unwrap_or("run".as_ref()).to_string_lossy().into_owned();
+    name.truncate(name.floor_char_boundary(64));
+    let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+    format!("{name}-{}", time.replace(['-', ':', 'Z'], "").replace('T', "-"))
+}
