@@ -9,7 +9,7 @@ from contextlib import suppress
 import pytest
 
 from harness import eventually
-from harness.host import runs_on_host
+from harness.host import processes
 from rollfarm import EpisodeEnded, Task
 
 TASK = Task(id="session")
@@ -77,7 +77,7 @@ def wired(serve, cli):
 def start_marked_process(episode):
     marker = f"1000.{uuid.uuid4().int % 10**9}"
     episode.shell(f"sleep {marker} &")
-    eventually(lambda: runs_on_host(marker))
+    eventually(lambda: processes(marker))
     return marker
 
 
@@ -100,7 +100,7 @@ def test_a_worker_ends_its_episodes_after_the_grace_period_and_can_join_again(wi
     episode = farm.episode(TASK)
     marker = start_marked_process(episode)
     wire.cut()
-    eventually(lambda: not runs_on_host(marker))
+    eventually(lambda: not processes(marker))
     outcome = episode.verify()
     assert (outcome.status, outcome.reward) == ("farm_error", None)
     wire.mend()
@@ -115,9 +115,9 @@ def test_a_worker_that_the_farm_has_given_up_ends_its_episodes_on_its_return(wir
     wire.cut()
     with pytest.raises(EpisodeEnded, match="worker_lost"):
         episode.shell("true")
-    assert runs_on_host(marker)
+    assert processes(marker)
     wire.mend()
-    eventually(lambda: not runs_on_host(marker))
+    eventually(lambda: not processes(marker))
     with farm.episode(TASK) as episode:
         assert episode.shell("echo ok").stdout == b"ok\n"
 

@@ -1,7 +1,13 @@
 //! The command line: parses it, sets up logs, settings and the runtime, and runs one subcommand.
 
+mod check;
+mod client;
 mod doctor;
+mod exec;
 mod image;
+mod interrupt;
+mod rollout;
+mod run;
 mod serve;
 mod tasks;
 mod terminal;
@@ -30,6 +36,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Roll out tasks, and record the episodes
+    Run(run::Args),
+    /// Run one command in a fresh sandbox
+    Exec(exec::Args),
+    /// Find broken tasks: the solution must score 1, and doing nothing 0
+    Check(check::Args),
     /// Say which runtimes work on this machine, and how to fix the others
     Doctor(doctor::Args),
     /// Run a farm, with a worker on this machine
@@ -45,6 +57,9 @@ enum Command {
 impl Command {
     async fn run(self, config: Config) -> anyhow::Result<ExitCode> {
         match self {
+            Self::Run(args) => run::run(args, config).await,
+            Self::Exec(args) => exec::run(args, config).await,
+            Self::Check(args) => check::run(args, config).await,
             Self::Doctor(args) => doctor::run(args, config).await,
             Self::Serve(args) => serve::run(args, config).await,
             Self::Worker(args) => worker::run(args, config).await,

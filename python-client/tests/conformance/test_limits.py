@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from harness import eventually
-from harness.host import runs_on_host
+from harness.host import processes
 from rollfarm import LimitReached, Limits, Task, Verifier
 
 MIB = 2**20
@@ -108,8 +108,8 @@ def test_the_policy_does_no_work_after_the_time_limit(farm, runtime):
     marker = f"1000.{uuid.uuid4().int % 10**9}"
     with farm.episode(task(time=4)) as episode:
         episode.shell(f"sleep {marker} &")
-        eventually(lambda: runs_on_host(marker))
-        eventually(lambda: not runs_on_host(marker))
+        eventually(lambda: processes(marker))
+        eventually(lambda: not processes(marker))
         assert refusal(episode) == "time_limit"
 
 

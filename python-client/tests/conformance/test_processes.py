@@ -4,7 +4,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 from harness import eventually
-from harness.host import runs_on_host
+from harness.host import processes
 from rollfarm import Limits, Task
 
 FETCH = (
@@ -25,9 +25,9 @@ def test_a_background_server_lives_until_the_episode_ends(episode):
     started = episode.shell(command, timeout=120)
     assert (started.exit_code, started.timed_out) == (0, False)
     eventually(lambda: episode.shell(FETCH).stdout == b"200\n")
-    assert runs_on_host(marker)
+    assert processes(marker)
     episode.close()
-    eventually(lambda: not runs_on_host(marker))
+    eventually(lambda: not processes(marker))
 
 
 def test_a_timeout_ends_the_commands_processes_and_no_others(episode):
