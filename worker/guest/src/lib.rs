@@ -11,6 +11,7 @@ mod init;
 mod jail;
 pub mod layer;
 mod packet;
+mod sentry;
 mod slot;
 mod stream;
 mod warm;

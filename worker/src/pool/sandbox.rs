@@ -190,7 +190,8 @@ impl Sandbox {
     /// Destroys a sandbox whose call has overstayed. The policy can stall its own sandbox, but not
     /// a slot that is more than that sandbox.
     pub async fn give_up(&self) -> Loss {
-        let loss = match self.measure().await {
+        let ping = request::Kind::Ping(guest::Ping {});
+        let loss = match self.slot.ask_within(MEASURE_TIMEOUT, self.id, ping).await {
             Err(_) if self.slot.link.is_closed() => self.slot.loss().await,
             Err(_) if self.lane.abilities.reused => Loss::slot("the slot stopped answering".into()),
             _ => Loss::died("the sandbox stopped answering".into()),
@@ -200,14 +201,10 @@ impl Sandbox {
         loss
     }
 
-    async fn measure(&self) -> Result<reply::Kind, Loss> {
-        let measure = request::Kind::Measure(guest::Measure {});
-        self.slot.ask_within(MEASURE_TIMEOUT, self.id, measure).await
-    }
-
     /// What it has used so far, or zeros if its slot can no longer say.
     pub async fn usage(&self) -> guest::Usage {
-        match self.measure().await {
+        let measure = request::Kind::Measure(guest::Measure {});
+        match self.slot.ask_within(MEASURE_TIMEOUT, self.id, measure).await {
             Ok(reply::Kind::Usage(usage)) => usage,
             _ => guest::Usage::default(),
         }

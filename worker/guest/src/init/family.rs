@@ -14,6 +14,8 @@ use nix::unistd::Pid;
 use tokio::time::{Instant, sleep};
 
 use super::processes::{self, GLANCE, PATIENCE, Stat};
+use crate::sentry::Accounts;
+use crate::warm::Fork;
 
 pub const MARK: Resource = Resource::RLIMIT_RSS;
 /// Far above any real size, for the few programs that read the limit.
@@ -58,30 +60,37 @@ impl Tags {
 }
 
 /// The processes of one command.
-pub struct Family {
+pub struct Family<'a> {
     pub tag: Tag,
-    pub head: Head,
+    pub head: Head<'a>,
 }
 
 #[derive(Clone, Copy)]
-pub enum Head {
+pub enum Head<'a> {
     /// The command's first process, which leads a session of its own.
     Leader(Pid),
     /// The lasting shell, which bears the tag but outlives the command.
     Shell(Pid),
+    /// A fork that init cannot see, and the CPU time that the sandbox had used before it.
+    Apart(&'a Fork, &'a Accounts, Duration),
 }
 
-impl Family {
+impl Family<'_> {
     fn members(&self, among: Vec<Pid>) -> impl Iterator<Item = (Pid, Stat)> {
         let belongs = |pid: &Pid| match self.head {
             Head::Leader(leader) => *pid == leader || self.tag.is_on(*pid),
             Head::Shell(shell) => *pid != shell && self.tag.is_on(*pid),
+            Head::Apart(..) => false,
         };
         among.into_iter().filter(belongs).filter_map(|pid| Some((pid, Stat::of(pid)?)))
     }
 
     /// The CPU time so far, and whether any member wants more right now.
     pub fn activity(&self) -> (Duration, bool) {
+        // The Sentry counts as CPU time all that a task spends wanting it.
+        if let Head::Apart(_, accounts, before) = self.head {
+            return (accounts.cpu_time().saturating_sub(before), false);
+        }
         self.members(processes::all()).fold((Duration::ZERO, false), |(time, busy), (pid, stat)| {
             (time + stat.cpu_time, busy || stat.is_busy(pid))
         })
@@ -89,8 +98,10 @@ impl Family {
 
     /// Returns once the members are dead.
     pub async fn kill(&self) {
-        if let Head::Leader(leader) = self.head {
-            let _ = nix::sys::signal::killpg(leader, Signal::SIGKILL);
+        match self.head {
+            Head::Leader(leader) => drop(nix::sys::signal::killpg(leader, Signal::SIGKILL)),
+            Head::Apart(fork, ..) => return fork.kill(),
+            Head::Shell(_) => {}
         }
         let deadline = Instant::now() + PATIENCE;
         while self.strike() && Instant::now() < deadline {

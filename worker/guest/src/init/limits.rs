@@ -15,10 +15,15 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::processes::{self, Stat};
 use crate::cgroup::{Counters, OomKills};
+use crate::sentry::Accounts;
 
 /// How often memory is looked at while a command runs, and while only background jobs do.
 const BUSY_POLL: Duration = Duration::from_millis(10);
 const IDLE_POLL: Duration = Duration::from_millis(250);
+/// gVisor counts root's tasks in the whole slot: init, and at least the supervisor and spawner.
+const SLOT_TASKS: u64 = 3;
+/// How long a killed process has to give its memory back before another is killed.
+const RELEASE: Duration = Duration::from_millis(100);
 const PAGE: u64 = 4096;
 /// A write can fail with a few pages still free.
 const NEARLY_FULL: u64 = 16 * PAGE;
@@ -26,7 +31,9 @@ const NEARLY_FULL: u64 = 16 * PAGE;
 pub struct Limits {
     asked: Create,
     oom_kills: Option<OomKills>,
+    pub accounts: Option<Accounts>,
     files_on_disk: bool,
+    over_memory: Notify,
     running: Cell<u32>,
     started: Notify,
     polled_kills: Cell<u64>,
@@ -36,11 +43,18 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub fn new(asked: Create, oom_kills: Option<OomKills>, files_on_disk: bool) -> Self {
+    pub fn new(
+        asked: Create,
+        oom_kills: Option<OomKills>,
+        accounts: Option<Accounts>,
+        files_on_disk: bool,
+    ) -> Self {
         Self {
             asked: Create { root: None, ..asked },
             oom_kills,
+            accounts,
             files_on_disk,
+            over_memory: Notify::new(),
             running: Cell::default(),
             started: Notify::new(),
             polled_kills: Cell::default(),
@@ -59,7 +73,8 @@ impl Limits {
             limits.push((Resource::RLIMIT_FSIZE, self.asked.disk_bytes));
         }
         if self.are_polled() {
-            limits.push((Resource::RLIMIT_NPROC, u64::from(self.asked.pids) + 1));
+            let others = if self.accounts.is_some() { SLOT_TASKS } else { 1 };
+            limits.push((Resource::RLIMIT_NPROC, u64::from(self.asked.pids) + others));
         }
         limits.into_iter().map(|(resource, limit)| (resource, limit, limit)).collect()
     }
@@ -92,6 +107,12 @@ impl Limits {
     }
 
     pub fn usage(&self) -> Usage {
+        if let Some(accounts) = &self.accounts {
+            return Usage {
+                cpu_microseconds: accounts.cpu_time().as_micros() as u64,
+                ..self.uncounted.get()
+            };
+        }
         if let Ok(usage) = Counters::of_container(|counters| counters.usage()) {
             return usage;
         }
@@ -110,26 +131,45 @@ impl Limits {
     /// Does what the kernel would: kills the largest process when the sandbox is over its limit.
     pub async fn poll_memory(&self) {
         loop {
-            let everyone = processes::all();
-            match (self.running.get(), everyone.is_empty()) {
-                (0, true) => self.started.notified().await,
-                (0, false) => drop(timeout(IDLE_POLL, self.started.notified()).await),
-                _ => sleep(BUSY_POLL).await,
+            match self.running.get() {
+                0 if processes::all().is_empty() => self.started.notified().await,
+                0 => drop(timeout(IDLE_POLL, self.started.notified()).await),
+                _ => {}
             }
-            let (mut total, mut largest) = self.memory(resident);
-            if total > self.asked.memory_bytes {
-                (total, largest) = self.memory(|pid| proportional(pid).or_else(|| resident(pid)));
-            }
+            sleep(BUSY_POLL).await;
+            let (total, largest) = self.memory();
             self.note_usage(Usage { cpu_microseconds: 0, peak_memory_bytes: total });
-            if let Some(largest) = largest.filter(|_| total > self.asked.memory_bytes) {
+            if total > self.asked.memory_bytes {
                 self.polled_kills.update(|kills| kills + 1);
-                let _ = kill(largest, Signal::SIGKILL);
+                self.over_memory.notify_waiters();
+                if let Some(largest) = largest {
+                    let _ = kill(largest, Signal::SIGKILL);
+                }
+                sleep(RELEASE).await;
             }
         }
     }
 
-    /// The memory in use, and the process with the most.
-    fn memory(&self, size: impl Fn(Pid) -> Option<u64>) -> (u64, Option<Pid>) {
+    /// Waits until polling finds the sandbox over its limit.
+    pub async fn over_memory(&self) {
+        self.over_memory.notified().await;
+    }
+
+    /// The memory in use and, if that is too much, the process with the most.
+    fn memory(&self) -> (u64, Option<Pid>) {
+        let is_over = |total| total > self.asked.memory_bytes;
+        match self.accounts.as_ref().map(Accounts::memory_bytes) {
+            Some(total) => (total, is_over(total).then(|| self.add_up(resident).1).flatten()),
+            None => match self.add_up(resident) {
+                (total, _) if is_over(total) => {
+                    self.add_up(|pid| proportional(pid).or_else(|| resident(pid)))
+                }
+                within => within,
+            },
+        }
+    }
+
+    fn add_up(&self, size: impl Fn(Pid) -> Option<u64>) -> (u64, Option<Pid>) {
         let sizes: Vec<_> =
             processes::all().into_iter().filter_map(|pid| Some((size(pid)?, pid))).collect();
         let used =

@@ -12,6 +12,7 @@ mod shell;
 mod spawn;
 mod watch;
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use anyhow::{Result, bail};
@@ -28,15 +29,19 @@ use self::shell::Shell;
 use crate::cgroup::{Counters, OomKills};
 use crate::children::Children;
 use crate::jail::seccomp;
+use crate::sentry::Accounts;
 use crate::stream::{self, Duplex};
 use crate::warm;
 use crate::wire::frame::{self, Kind, MAX_REQUEST, Reader};
+use crate::wire::idle::Idleness;
 use crate::wire::serve::{self, Answer, DONE, Endpoint, Sink, Source, failure};
 
 /// What an init is given by whoever made its sandbox.
 pub struct Heritage {
     /// Absent if no cgroup holds the sandbox's limits.
     pub oom_kills: Option<OomKills>,
+    /// Present on gVisor.
+    pub accounts: Option<Accounts>,
     pub interpreter: Option<warm::Gate>,
     /// The root's size is not what holds the disk limit.
     pub files_on_disk: bool,
@@ -49,6 +54,8 @@ struct Init {
     interpreter: Option<warm::Gate>,
     shell: Shell,
     ports: Ports,
+    idleness: Idleness,
+    frozen: Cell<bool>,
 }
 
 /// Serves as the first process of a container that is itself the sandbox.
@@ -61,7 +68,7 @@ pub fn run_dedicated(stream: Duplex) -> Result<()> {
     seccomp::install(&filters.sandbox)?;
     seccomp::install(&filters.polled_disk)?;
     let oom_kills = Counters::of_container(|counters| counters.oom_kills()).ok();
-    run(stream, Heritage { oom_kills, interpreter: None, files_on_disk: true })
+    run(stream, Heritage { oom_kills, accounts: None, interpreter: None, files_on_disk: true })
 }
 
 /// Serves until the stream ends. Its exit then ends every process in the sandbox.
@@ -82,19 +89,34 @@ pub fn run(stream: Duplex, heritage: Heritage) -> Result<()> {
         };
         let init = Rc::new(Init {
             children,
-            limits: Limits::new(create, heritage.oom_kills, heritage.files_on_disk),
+            limits: Limits::new(
+                create,
+                heritage.oom_kills,
+                heritage.accounts,
+                heritage.files_on_disk,
+            ),
             tags: Tags::default(),
             interpreter: heritage.interpreter,
             shell: Shell::default(),
             ports: Ports::default(),
+            idleness: Idleness::default(),
+            frozen: Cell::new(false),
         });
         if init.limits.are_polled() {
             let init = init.clone();
             spawn_local(async move { init.limits.poll_memory().await });
         }
+        init.idleness.took_frame();
+        if init.limits.accounts.is_some() {
+            let (init, endpoint) = (init.clone(), endpoint.clone());
+            spawn_local(
+                async move { init.idleness.report(&endpoint, |busy| init.is_idle(busy)).await },
+            );
+        }
         endpoint.post(serve::reply_frame(first.sandbox, first.call, DONE));
 
         while let Some(frame) = reader.next().await? {
+            init.idleness.took_frame();
             if frame.kind != Kind::Request {
                 endpoint.deliver(frame)?;
                 continue;
@@ -103,7 +125,12 @@ pub fn run(stream: Duplex, heritage: Heritage) -> Result<()> {
             let (source, sink) = serve::accept(&endpoint, &frame);
             let init = init.clone();
             spawn_local(async move {
-                let answer = init.answer(request, source, &sink).await;
+                // Only a process of the sandbox can make anything come of these.
+                let only_waits =
+                    matches!(request, request::Kind::Accept(_) | request::Kind::Watch(_));
+                let work = init.answer(request, source, &sink);
+                let answer =
+                    if only_waits { work.await } else { init.idleness.busy_with(work).await };
                 sink.reply(answer);
             });
         }
@@ -112,6 +139,11 @@ pub fn run(stream: Duplex, heritage: Heritage) -> Result<()> {
 }
 
 impl Init {
+    fn is_idle(&self, busy: bool) -> bool {
+        self.frozen.get()
+            || !busy && processes::all().into_iter().all(|pid| Some(pid) == self.shell.waiting())
+    }
+
     async fn answer(&self, request: request::Kind, source: Source, sink: &Sink) -> Answer {
         use request::Kind as Request;
         let broken = |error: std::io::Error| failure(Cause::Guest, error);
@@ -141,9 +173,11 @@ impl Init {
             // These reach an init only if there is no supervisor, or no cgroup for it to use.
             Request::Measure(_) => Ok(reply::Kind::Usage(self.limits.usage())),
             Request::Freeze(request) => {
+                self.frozen.set(request.frozen);
                 processes::freeze(request.frozen);
                 DONE
             }
+            Request::Ping(_) => DONE,
             Request::Destroy(_) => processes::kill_all().await.map_err(broken).and(DONE),
             Request::Watch(_) => {
                 sink.cancelled().await;

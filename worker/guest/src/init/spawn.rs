@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use nix::fcntl::OFlag;
-use nix::unistd::{Pid, pipe2};
+use nix::unistd::pipe2;
 use rollfarm_proto::guest::failure::Cause;
 use rollfarm_proto::guest::spawn::Program;
 use rollfarm_proto::guest::{Command, Exit, Failure, Spawn, Terminal};
@@ -14,7 +14,7 @@ use tokio::io::{AsyncWriteExt, Interest};
 use tokio::sync::SetOnce;
 
 use super::capture::capture;
-use super::family::{Family, Head};
+use super::family::{Family, Head, Tag};
 use super::launch::{CANNOT_START, complain};
 use super::limits::Span;
 use super::watch::{Stop, must_stop};
@@ -33,10 +33,11 @@ enum Process {
 }
 
 impl Process {
-    fn pid(&self) -> Pid {
-        match self {
-            Self::Child(child) => child.pid,
-            Self::Warm(fork) => fork.pid,
+    fn head<'a>(&'a self, init: &'a Init) -> Head<'a> {
+        match (self, &init.limits.accounts) {
+            (Self::Child(child), _) => Head::Leader(child.pid),
+            (Self::Warm(fork), None) => Head::Leader(fork.pid),
+            (Self::Warm(fork), Some(accounts)) => Head::Apart(fork, accounts, accounts.cpu_time()),
         }
     }
 
@@ -68,16 +69,18 @@ pub async fn run(
 ) -> Result<Exit, Failure> {
     let span = init.limits.start();
     let bounds = request.bounds.unwrap_or_default();
-    let (process, family, ends) = match start(init, request).await {
+    let (process, tag, ends) = match start(init, request).await {
         Ok(started) => started,
         Err(error) => return Ok(not_started(span, error, sink).await),
     };
+    let family = Family { tag, head: process.head(init) };
     let finished = SetOnce::new();
     let supervise = async {
         let stop = tokio::select! {
             biased;
             code = process.wait(init) => return (code, None),
             stop = must_stop(&bounds, &family, sink) => stop,
+            () = init.limits.over_memory(), if matches!(family.head, Head::Apart(..)) => Stop::Cancelled,
             never = feed(source, ends.stdin) => never,
         };
         family.kill().await;
@@ -123,7 +126,7 @@ async fn feed<T>(mut source: Source, stdin: Stream) -> T {
     std::future::pending().await
 }
 
-async fn start(init: &Init, request: Spawn) -> io::Result<(Process, Family, Ends)> {
+async fn start(init: &Init, request: Spawn) -> io::Result<(Process, Tag, Ends)> {
     let launch = Launch::prepare(init, request.context.unwrap_or_default())?;
     let program = request.program.ok_or_else(|| io::Error::other("no program is named"))?;
     let (stdio, ends) = match &program {
@@ -140,8 +143,7 @@ async fn start(init: &Init, request: Spawn) -> io::Result<(Process, Family, Ends
         Some(fork) => Process::Warm(fork),
         None => Process::Child(launch.fork(init, stdio, || execute(&launch, program))?),
     };
-    let family = Family { tag: launch.tag, head: Head::Leader(process.pid()) };
-    Ok((process, family, ends))
+    Ok((process, launch.tag, ends))
 }
 
 /// Runs in the child.

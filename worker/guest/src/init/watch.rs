@@ -19,7 +19,7 @@ pub enum Stop {
     Cancelled,
 }
 
-pub async fn must_stop(bounds: &Bounds, family: &Family, sink: &Sink) -> Stop {
+pub async fn must_stop(bounds: &Bounds, family: &Family<'_>, sink: &Sink) -> Stop {
     let limit = |milliseconds| (milliseconds > 0).then(|| Duration::from_millis(milliseconds));
     let wall = async {
         match limit(bounds.timeout_milliseconds) {
@@ -42,7 +42,7 @@ pub async fn must_stop(bounds: &Bounds, family: &Family, sink: &Sink) -> Stop {
 
 /// Returns once a family has used `limit` of CPU time, or has slept for as long. Time spent waiting
 /// for a processor is neither, so the machine's load cannot bring this any nearer.
-async fn spend(limit: Duration, family: &Family) {
+async fn spend(limit: Duration, family: &Family<'_>) {
     let gap = (limit / LOOKS).clamp(SHORTEST_GAP, LONGEST_GAP);
     let (mut used, mut slept) = (Duration::ZERO, Duration::ZERO);
     while used < limit && slept < limit {

@@ -20,6 +20,7 @@ use super::seccomp::{self, Filters};
 use super::{Spawner, Stage, Users, map_own_ids, mounts, place, privileges, system};
 use crate::cgroup::OomKills;
 use crate::init::{self, Heritage};
+use crate::sentry::Sentry;
 use crate::stream::Duplex;
 use crate::{folder, packet, warm};
 
@@ -185,9 +186,15 @@ impl Child<'_> {
             system::start_network()
         })?;
         system::mount_own(self.stage, limits.memory_bytes)?;
-        mounts::enter_working_directory()?;
+        mounts::enter_working_directory(self.stage)?;
 
-        let mut namespaces = vec!["pid", "mnt", "net", "ipc", "uts"];
+        let mut namespaces = vec!["mnt", "net", "ipc", "uts"];
+        let accounts = self.stage.sentry.as_ref().map(Sentry::start_counting).transpose()?;
+        if accounts.is_some() {
+            seccomp::install(&self.filters.deaf_init)?;
+        } else {
+            namespaces.insert(0, "pid");
+        }
         for door in &gifts.cgroup_doors {
             rustix::io::write(door, b"0").context("joining a cgroup")?;
         }
@@ -199,7 +206,7 @@ impl Child<'_> {
             map_own_ids()?;
             namespaces.push("user");
         }
-        let files_on_disk = matches!(self.layout.1, Changes::Disk(_));
+        let files_on_disk = self.layout.1.are_polled(self.stage);
         let interpreter = gifts
             .interpreter
             .map(|socket| warm::Gate::open(socket, &namespaces, gifts.cgroup_doors, files_on_disk))
@@ -211,7 +218,10 @@ impl Child<'_> {
         seccomp::install(&self.filters.sandbox)?;
         privileges::keep(privileges::SANDBOX)?;
         self.finish(changes)?;
-        Ok((gifts.socket, Heritage { oom_kills: gifts.oom_kills, interpreter, files_on_disk }))
+        Ok((
+            gifts.socket,
+            Heritage { oom_kills: gifts.oom_kills, accounts, interpreter, files_on_disk },
+        ))
     }
 
     /// Returns only on failure.
@@ -226,9 +236,12 @@ impl Child<'_> {
             mounts::seal(Path::new(".").join(graft.path.trim_start_matches('/')))?;
         }
         mounts::seal(".")?;
-        mounts::enter_working_directory()?;
-        seccomp::install(&self.filters.interpreter)?;
+        mounts::enter_working_directory(self.stage)?;
+        let apart_in = self.stage.sentry.is_some().then(|| self.stage.path.join(place::ROOT));
+        if apart_in.is_none() {
+            seccomp::install(&self.filters.interpreter)?;
+        }
         self.finish(changes)?;
-        warm::exec(start, gifts.socket, self.filters, privileges::SANDBOX)
+        warm::exec(start, gifts.socket, self.filters, privileges::SANDBOX, apart_in)
     }
 }

@@ -22,6 +22,7 @@ pub use self::child::{Gifts, Made};
 pub use self::spawner::Spawner;
 pub use self::system::build_templates;
 pub use self::users::{map_own_ids, user_namespace};
+use crate::sentry::Sentry;
 
 /// How the slot's sandboxes get their user ids.
 pub enum Users {
@@ -51,6 +52,8 @@ pub struct Stage {
     pub has_scratch: bool,
     /// Whether tmpfs can hold overlayfs's marks. For a user who is not root that takes Linux 6.6.
     pub tmpfs_has_xattrs: bool,
+    /// Set on gVisor, whose mounts, signals and namespaces differ from Linux's in places.
+    pub sentry: Option<Sentry>,
 }
 
 /// The folders of the stage.

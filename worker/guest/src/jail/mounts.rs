@@ -6,6 +6,8 @@ use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
 use nix::sys::statvfs::{FsFlags, statvfs};
 
+use super::Stage;
+
 const NONE: Option<&str> = None;
 pub const INERT: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 
@@ -47,8 +49,11 @@ pub fn make_private() -> Result<()> {
 
 /// Makes the working directory the root. Docker's seccomp profile denies `pivot_root`, so the old
 /// root stays underneath, out of reach of a process with no CAP_SYS_CHROOT and no descriptor to it.
-pub fn enter_working_directory() -> Result<()> {
-    mount(Some("."), "/", NONE, MsFlags::MS_MOVE, NONE).context("moving the root")?;
+pub fn enter_working_directory(stage: &Stage) -> Result<()> {
+    // gVisor cannot move a mount.
+    if stage.sentry.is_none() {
+        mount(Some("."), "/", NONE, MsFlags::MS_MOVE, NONE).context("moving the root")?;
+    }
     nix::unistd::chroot(".")?;
     Ok(nix::unistd::chdir("/")?)
 }

@@ -44,6 +44,11 @@ impl Changes {
         if fits || !stage.has_scratch { Self::Memory(limits.disk_bytes) } else { Self::Disk(id) }
     }
 
+    /// Whether only polling holds their size. On gVisor the scratch folder has a size of its own.
+    pub fn are_polled(self, stage: &Stage) -> bool {
+        matches!(self, Self::Disk(_)) && stage.sentry.is_none()
+    }
+
     /// Where they are, from the stage.
     pub fn path(self) -> PathBuf {
         match self {
@@ -79,7 +84,7 @@ pub fn mount(stage: &Stage, root: &Root, changes: Changes) -> Result<()> {
             .is_ok_and(|hosts| hosts.contains(HOST_NAME))
     });
     let top = if hosts_are_ours { place::TOP } else { place::TOP_WITH_HOSTS };
-    let lower = [format!("../{top}")].into_iter().chain(root.layers.iter().cloned());
+    let lower = [Path::new("..").join(top)].into_iter().chain(root.layers.iter().map(Into::into));
     overlays.mount(0, lower.collect(), &target)?;
 
     for (index, graft) in root.grafts.iter().enumerate() {
@@ -87,9 +92,9 @@ pub fn mount(stage: &Stage, root: &Root, changes: Changes) -> Result<()> {
         let mut lower: Vec<_> = layers
             .iter()
             .filter(|(_, layer)| folder::descend(layer, &inside).is_ok())
-            .map(|(name, _)| escape(&Path::new(name).join(&inside)))
+            .map(|(name, _)| Path::new(name).join(&inside))
             .collect();
-        lower.push(escape(&Path::new("..").join(source(stage, graft)?)));
+        lower.push(Path::new("..").join(source(stage, graft)?));
         overlays.mount(index + 1, lower, &target.join(inside))?;
     }
     for shared in &root.mounts {
@@ -105,10 +110,6 @@ fn source<'a>(stage: &'a Stage, folder: &Folder) -> Result<&'a PathBuf> {
         .folders
         .get(name)
         .with_context(|| BadRoot(format!("the worker shares no folder `{name}`")))
-}
-
-fn escape(path: &Path) -> String {
-    path.to_string_lossy().replace('\\', r"\\").replace(':', r"\:").replace(',', r"\,")
 }
 
 fn make_folder(parent: impl AsFd, name: &Path, owner: u32) -> rustix::io::Result<()> {
@@ -159,22 +160,36 @@ impl<'a> Overlays<'a> {
         Ok(Self { stage, changes, folder: folder::open(&path)? })
     }
 
-    fn mount(&self, overlay: usize, lower: Vec<String>, target: &Path) -> Result<()> {
+    /// A path from the folder of layers, as an option takes it.
+    fn option(&self, path: &Path) -> String {
+        let path = match (&self.stage.sentry, path.strip_prefix("..")) {
+            (None, _) => path.into(),
+            // gVisor takes only absolute ones.
+            (Some(_), Ok(in_stage)) => self.stage.path.join(in_stage),
+            (Some(_), Err(_)) => self.stage.path.join(place::LAYERS).join(path),
+        };
+        path.to_string_lossy().replace('\\', r"\\").replace(':', r"\:").replace(',', r"\,")
+    }
+
+    fn mount(&self, overlay: usize, lower: Vec<PathBuf>, target: &Path) -> Result<()> {
         let (upper, work) = (upper(overlay), format!("work{overlay}"));
         make_folder(&self.folder, Path::new(&upper), self.stage.users.base())?;
         mkdirat(&self.folder, &work, Mode::from_raw_mode(0o700))?;
-        let features = match self.stage.users {
-            Users::Single => ",userxattr",
-            // With `metacopy`, a snapshot could not be read from the upper folder alone.
-            _ => ",redirect_dir=on,metacopy=off,index=off",
-        };
-        // Without `volatile`, each unmount would sync the host's disk.
-        let volatile = if matches!(self.changes, Changes::Disk(_)) { ",volatile" } else { "" };
-        let (lower, at) = (lower.join(":"), self.changes.path());
-        let at = at.display();
-        let options = format!(
-            "lowerdir={lower},upperdir=../{at}/{upper},workdir=../{at}/{work}{features}{volatile}"
-        );
+        let lower: Vec<_> = lower.iter().map(|path| self.option(path)).collect();
+        let own = |name| self.option(&Path::new("..").join(self.changes.path()).join(name));
+        let mut options =
+            format!("lowerdir={},upperdir={},workdir={}", lower.join(":"), own(upper), own(work));
+        if self.stage.sentry.is_none() {
+            options += match self.stage.users {
+                Users::Single => ",userxattr",
+                // With `metacopy`, a snapshot could not be read from the upper folder alone.
+                _ => ",redirect_dir=on,metacopy=off,index=off",
+            };
+            if matches!(self.changes, Changes::Disk(_)) {
+                // Or each unmount would sync the host's disk.
+                options += ",volatile";
+            }
+        }
         if options.len() > MAX_OPTIONS {
             return Err(anyhow::Error::msg(BadRoot("the image has too many layers".into())));
         }

@@ -18,6 +18,13 @@ use super::allowed_calls::{ALLOWED, ALLOWED_HERE};
 /// Needed to make a sandbox, and by nothing in it. A warm interpreter also keeps `setns`.
 const BUILDING: [c_long; 4] =
     [libc::SYS_chroot, libc::SYS_mount, libc::SYS_sethostname, libc::SYS_unshare];
+const SIGNALLING: [c_long; 5] = [
+    libc::SYS_kill,
+    libc::SYS_tkill,
+    libc::SYS_tgkill,
+    libc::SYS_rt_sigqueueinfo,
+    libc::SYS_rt_tgsigqueueinfo,
+];
 const NAMESPACES: [i32; 7] = [
     libc::CLONE_NEWCGROUP,
     libc::CLONE_NEWIPC,
@@ -86,6 +93,8 @@ pub struct Filters {
     pub interpreter: BpfProgram,
     /// For a disk limit that is polled: `fallocate` could fill the host's disk between two looks.
     pub polled_disk: BpfProgram,
+    /// For gVisor, which delivers to an init the signals that Linux would drop.
+    pub deaf_init: BpfProgram,
 }
 
 impl Filters {
@@ -100,7 +109,9 @@ impl Filters {
         rules.insert(libc::SYS_prlimit64, first_argument([(SeccompCmpOp::Eq, 1)])?);
         let sandbox = refuse(rules, libc::EPERM)?;
         let polled_disk = refuse(always([libc::SYS_fallocate]), libc::EOPNOTSUPP)?;
-        Ok(Self { sandbox, interpreter, polled_disk })
+        let to_init = first_argument([(SeccompCmpOp::Eq, 1)])?;
+        let deaf_init = refuse(SIGNALLING.map(|call| (call, to_init.clone())).into(), 0)?;
+        Ok(Self { sandbox, interpreter, polled_disk, deaf_init })
     }
 }
 

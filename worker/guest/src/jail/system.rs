@@ -96,7 +96,8 @@ pub fn mount_templates(stage: &Stage) -> Result<()> {
 /// Mounts, in the working directory, what is new for each sandbox.
 pub fn mount_own(stage: &Stage, memory_bytes: u64) -> Result<()> {
     let group = if matches!(stage.users, Users::Single) { "" } else { ",gid=5" };
-    let terminals = format!("newinstance,ptmxmode=0666,mode=0620,max={MAX_TERMINALS}{group}");
+    let most = if stage.sentry.is_some() { String::new() } else { format!(",max={MAX_TERMINALS}") };
+    let terminals = format!("newinstance,ptmxmode=0666,mode=0620{most}{group}");
     let no_programs = MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC;
     mounts::fresh("devpts", "dev/pts", no_programs, &terminals)?;
     mounts::fresh("tmpfs", "dev/shm", INERT, &format!("mode=1777,size={memory_bytes}"))?;

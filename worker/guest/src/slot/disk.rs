@@ -23,7 +23,6 @@ use super::sandbox::Sandbox;
 use crate::cgroup::Group;
 use crate::folder;
 use crate::jail::place;
-use crate::jail::root::Changes;
 use crate::wire::serve::failure;
 
 const POLL: Duration = Duration::from_millis(50);
@@ -45,10 +44,8 @@ pub struct Watcher {
 
 impl Watcher {
     pub fn add(&self, sandbox: &Rc<Sandbox>) {
-        if matches!(sandbox.changes, Changes::Disk(_)) {
-            self.arrivals.borrow_mut().push(Rc::downgrade(sandbox));
-            self.arrived.notify_one();
-        }
+        self.arrivals.borrow_mut().push(Rc::downgrade(sandbox));
+        self.arrived.notify_one();
     }
 }
 

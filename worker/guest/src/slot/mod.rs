@@ -27,6 +27,7 @@ use crate::jail::root::BadRoot;
 use crate::jail::{Spawner, Stage, Users};
 use crate::stream::{self, Duplex};
 use crate::wire::frame::{self, Frame, Kind, MAX_REQUEST, Reader};
+use crate::wire::idle::Idleness;
 use crate::wire::serve::{self, Answer, DONE, Endpoint, Sink, failure};
 
 /// Sandboxes being made at once. Each holds a thread while the kernel works.
@@ -50,6 +51,7 @@ struct Slot {
     sandboxes: RefCell<HashMap<u32, Rc<Sandbox>>>,
     interpreters: Interpreters,
     disk: disk::Watcher,
+    idleness: Rc<Idleness>,
 }
 
 /// Serves until the stream ends. As the first process of a pid namespace, its exit ends the rest.
@@ -80,8 +82,18 @@ pub fn run(stream: Duplex) -> Result<()> {
             sandboxes: RefCell::default(),
             interpreters: Interpreters::default(),
             disk: disk::Watcher::default(),
+            idleness: Rc::default(),
         });
         spawn_local(disk::watch(slot.clone()));
+        slot.idleness.took_frame();
+        if slot.workshop.stage.sentry.is_some() {
+            let slot = slot.clone();
+            spawn_local(async move {
+                let is_idle =
+                    |busy: bool| !busy && slot.sandboxes.borrow().values().all(|s| s.is_idle());
+                slot.idleness.report(&slot.endpoint, is_idle).await;
+            });
+        }
         let spawner = slot.children.adopt(slot.workshop.spawner.pid);
         let served = tokio::select! {
             served = slot.serve(Reader::new(reader, MAX_REQUEST)) => served,
@@ -123,6 +135,7 @@ fn abilities(workshop: &Workshop) -> reply::Kind {
 impl Slot {
     async fn serve(self: &Rc<Self>, mut reader: Reader<stream::Stream>) -> io::Result<()> {
         while let Some(frame) = reader.next().await? {
+            self.idleness.took_frame();
             let sandbox = self.sandboxes.borrow().get(&frame.sandbox).cloned();
             if frame.kind == Kind::Request {
                 self.route(frame, sandbox)?;
@@ -141,6 +154,7 @@ impl Slot {
             (Request::StartInterpreter(start), _) => {
                 self.answer(&frame, async move |_| slot.interpreters.start(&slot, start).await);
             }
+            (Request::Ping(_), _) => self.answer(&frame, async |_| DONE),
             (Request::StopInterpreter(stop), _) => self.answer(&frame, async move |_| {
                 slot.interpreters.stop(stop.id);
                 DONE
@@ -160,12 +174,17 @@ impl Slot {
                 self.sandboxes.borrow_mut().remove(&frame.sandbox);
                 self.answer(&frame, async move |_| sandbox.destroy(&slot).await);
             }
-            (Request::Watch(_), Some(sandbox)) => self.answer(&frame, async move |sink| {
-                tokio::select! {
-                    death = sandbox.death() => Err(death),
-                    () = sink.cancelled() => DONE,
-                }
-            }),
+            // Not work, for it may wait as long as the sandbox lives.
+            (Request::Watch(_), Some(sandbox)) => {
+                let (_, sink) = serve::accept(&self.endpoint, &frame);
+                spawn_local(async move {
+                    let answer = tokio::select! {
+                        death = sandbox.death() => Err(death),
+                        () = sink.cancelled() => DONE,
+                    };
+                    sink.reply(answer);
+                });
+            }
             (Request::Measure(_), Some(sandbox)) if has_cgroups => {
                 self.answer(&frame, async move |_| sandbox.measure().await);
             }
@@ -183,8 +202,9 @@ impl Slot {
     /// Answers a call here, on a task of its own.
     fn answer(&self, request: &Frame, work: impl AsyncFnOnce(&Sink) -> Answer + 'static) {
         let (_, sink) = serve::accept(&self.endpoint, request);
+        let idleness = self.idleness.clone();
         spawn_local(async move {
-            let answer = work(&sink).await;
+            let answer = idleness.busy_with(work(&sink)).await;
             sink.reply(answer);
         });
     }

@@ -24,6 +24,7 @@ use crate::jail::{Gifts, Made};
 use crate::layer;
 use crate::stream::Duplex;
 use crate::wire::frame::{self, Frame, Kind, MAX_CHUNK, Reader};
+use crate::wire::idle;
 use crate::wire::serve::{self, Answer, DONE, Endpoint, failure};
 
 const FREEZE_PATIENCE: Duration = Duration::from_secs(10);
@@ -49,6 +50,9 @@ pub struct Sandbox {
     body: RefCell<Option<Body>>,
     death: SetOnce<Failure>,
     frozen: Cell<bool>,
+    frames_sent: Cell<u64>,
+    /// How many of them init had taken when it was last idle.
+    idle_after: Cell<Option<u64>>,
 }
 
 impl Sandbox {
@@ -66,6 +70,8 @@ impl Sandbox {
             body: RefCell::default(),
             death: SetOnce::new(),
             frozen: Cell::new(false),
+            frames_sent: Cell::default(),
+            idle_after: Cell::default(),
         });
         let (slot, this) = (slot.clone(), sandbox.clone());
         spawn_local(async move {
@@ -91,12 +97,19 @@ impl Sandbox {
         let init = slot.children.adopt(made.pid);
         self.body.replace(Some(Body { init, files: Arc::new(made), group: group.map(Arc::new) }));
         let _ = self.made.set(());
-        slot.disk.add(self);
+        if self.changes.are_polled(&slot.workshop.stage) {
+            slot.disk.add(self);
+        }
 
         let (reader, writer) = Duplex::Socket(ours.into()).split().map_err(broken)?;
         spawn_local(frame::write_all(writer, queue));
         let mut reader = Reader::new(reader, MAX_CHUNK);
         while let Ok(Some(frame)) = reader.next().await {
+            if frame.kind == Kind::Idle {
+                self.idle_after.set(idle::frames_taken(&frame));
+                slot.idleness.stir();
+                continue;
+            }
             let mut calls = self.calls.borrow_mut();
             // Whatever happens inside, a sandbox can speak only on its own calls.
             if if frame.kind == Kind::Reply {
@@ -150,12 +163,21 @@ impl Sandbox {
             (Kind::Request, false) => drop(self.calls.borrow_mut().insert(frame.call)),
             _ => {}
         }
+        self.send(frame);
+    }
+
+    fn send(&self, frame: Frame) {
+        self.frames_sent.update(|sent| sent + 1);
         let _ = self.to_init.send(frame);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.is_dead() || self.idle_after.get() == Some(self.frames_sent.get())
     }
 
     /// Makes a call of the supervisor's own, whose reply goes nowhere.
     pub fn tell(&self, request: request::Kind) {
-        let _ = self.to_init.send(serve::request_frame(self.id, 0, request));
+        self.send(serve::request_frame(self.id, 0, request));
     }
 
     pub async fn body(&self) -> Result<Body, Failure> {

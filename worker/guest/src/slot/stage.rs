@@ -25,6 +25,7 @@ use crate::cgroup::Hierarchy;
 use crate::children;
 use crate::jail::mounts::{self, INERT};
 use crate::jail::{Stage, Users, build_templates, map_own_ids, place, user_namespace};
+use crate::sentry::Sentry;
 
 /// `close_stream` runs in a parent that stays behind, if there is one.
 pub fn build(setup: &Setup, close_stream: impl FnOnce()) -> Result<(Stage, Option<Hierarchy>)> {
@@ -53,6 +54,9 @@ pub fn build(setup: &Setup, close_stream: impl FnOnce()) -> Result<(Stage, Optio
         fs::create_dir(name)?;
     }
     let cgroups = setup.cgroups.then(|| Hierarchy::open(Path::new(place::ROOT))).transpose()?;
+
+    let on_gvisor = setup.place() == Place::Gvisor;
+    let sentry = on_gvisor.then(|| Sentry::open(Path::new(place::ROOT))).transpose()?;
 
     let folders: BTreeMap<_, _> = (setup.folders.keys().enumerate())
         .map(|(index, name)| (name.clone(), PathBuf::from(format!("folder{index}"))))
@@ -87,7 +91,7 @@ pub fn build(setup: &Setup, close_stream: impl FnOnce()) -> Result<(Stage, Optio
         detach_all_but(&path)?;
     }
     chdir(&path)?;
-    Ok((Stage { path, users, folders, has_scratch, tmpfs_has_xattrs }, cgroups))
+    Ok((Stage { path, users, folders, has_scratch, tmpfs_has_xattrs, sentry }, cgroups))
 }
 
 /// Sandboxes get ids that are nobody's on the host if the kernel can show them the layers under

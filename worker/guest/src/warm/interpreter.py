@@ -19,11 +19,12 @@ import sys
 
 PR_SET_SECCOMP, PR_CAPBSET_DROP, SECCOMP_MODE_FILTER = 22, 24, 2
 CAP_SYS_CHROOT, CAP_SYS_ADMIN, CAPABILITY_VERSION = 18, 21, 0x20080522
+CLONE_NEWNS, CLONE_NEWPID, MS_RDONLY = 0x20000, 0x20000000, 1
 MAX_ORDERS, MAX_DESCRIPTORS = 120 * 1024, 24
 
-requests_fd, capabilities, sandbox_filter, disk_filter, modules, source = sys.argv[1:]
+requests_fd, capabilities, sandbox_filter, disk_filter, apart_in, modules, source = sys.argv[1:]
 libc = ctypes.PyDLL(None)
-setns, prctl, capset = libc.setns, libc.prctl, libc.capset
+setns, unshare, mount, prctl, capset = libc.setns, libc.unshare, libc.mount, libc.prctl, libc.capset
 prctl.argtypes = [ctypes.c_int, ctypes.c_ulong, ctypes.c_void_p, ctypes.c_ulong, ctypes.c_ulong]
 filters = [ctypes.create_string_buffer(bytes.fromhex(f)) for f in (sandbox_filter, disk_filter)]
 SANDBOX_FILTER, DISK_FILTER = (struct.pack("HP", len(f) // 8, ctypes.addressof(f)) for f in filters)
@@ -49,15 +50,20 @@ def confine(control: int, streams: list[int], namespaces: list[int], doors: list
         os.write(door, b"0")
     for namespace in namespaces:
         must(setns(namespace, 0))
+    if apart_in:
+        must(unshare(CLONE_NEWNS))
+        os.chroot(apart_in)
+        must(mount(b"proc", b"/proc", b"proc", MS_RDONLY, None))
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
     ids, limits, polled_disk, cwd, count, *rest = os.read(control, MAX_ORDERS).split(b"\0")
     os.dup2(control, 3)
     os.closerange(4, highest_descriptor + 1)
 
-    score = os.open(b"/proc/self/oom_score_adj", os.O_WRONLY)
-    os.write(score, b"1000")
-    os.close(score)
+    if not apart_in:
+        score = os.open(b"/proc/self/oom_score_adj", os.O_WRONLY)
+        os.write(score, b"1000")
+        os.close(score)
     # Python spells "no limit" as -1.
     numbers = [n if n < 2**63 else -1 for n in map(int, limits.split())]
     for at in range(0, len(numbers), 3):
@@ -133,12 +139,17 @@ def flush(*streams: object) -> int:
 def fork(namespace_count: int, descriptors: list[int]) -> int:
     control, streams, rest = descriptors[0], descriptors[1:4], descriptors[4:]
     # A process cannot change its own pid namespace, only that of its children.
-    must(setns(rest[0], 0))
+    must(unshare(CLONE_NEWPID) if apart_in else setns(rest[0], 0))
     pid = os.fork()
     if pid == 0:
         status = 1
         try:
-            confine(control, streams, rest[1:namespace_count], rest[namespace_count:])
+            confine(
+                control,
+                streams,
+                rest[0 if apart_in else 1 : namespace_count],
+                rest[namespace_count:],
+            )
             status = run()
         finally:
             os._exit(status)
@@ -160,28 +171,37 @@ def serve() -> None:
     gc.freeze()
     requests.send(b"ready")
     while True:
-        for ready, _ in poll.poll():
+        # One at a time: handling one may close another's descriptor.
+        for ready, _ in poll.poll()[-1:]:
             if ready == exits:
                 os.read(exits, 4096)
-                report_exits(controls)
+                report_exits(controls, poll)
+                continue
+            if ready != requests.fileno():
+                kill(controls, poll, ready)
                 continue
             message, rights, _, _ = requests.recvmsg(1, _socket.CMSG_SPACE(4 * MAX_DESCRIPTORS))
             if not message:
                 while controls:
-                    report_exits(controls, 0)
+                    report_exits(controls, poll, 0)
                 return
             descriptors = memoryview(rights[0][2]).cast("i").tolist() if rights else []
             highest_descriptor = max(highest_descriptor, 0, *descriptors)
             try:
                 controls[fork(message[0], descriptors)] = descriptors[0]
-                del descriptors[0]
+                poll.register(descriptors.pop(0), select.POLLRDHUP)
             except (OSError, IndexError):
                 pass  # The sandbox is gone. If it is not, its init starts a cold interpreter.
             for descriptor in descriptors:
                 os.close(descriptor)
 
 
-def report_exits(controls: dict[int, int], options: int = os.WNOHANG) -> None:
+def kill(controls: dict[int, int], poll: select.poll, hung_up: int) -> None:
+    poll.unregister(hung_up)
+    os.kill(next(pid for pid in controls if controls[pid] == hung_up), _signal.SIGKILL)
+
+
+def report_exits(controls: dict[int, int], poll: select.poll, options: int = os.WNOHANG) -> None:
     while controls:
         pid, status, used = os.wait4(-1, options)
         if pid == 0:
@@ -192,8 +212,10 @@ def report_exits(controls: dict[int, int], options: int = os.WNOHANG) -> None:
             os.write(control, b"%d %d %d" % (status, microseconds, used.ru_maxrss * 1024))
         except OSError:
             pass  # The sandbox is gone.
-        finally:
-            os.close(control)
+        # It may or may not be registered by now.
+        poll.register(control)
+        poll.unregister(control)
+        os.close(control)
 
 
 highest_descriptor = 0

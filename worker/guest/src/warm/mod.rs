@@ -3,11 +3,15 @@
 //! It lives in a read-only root of its own, in the user namespace of the slot's sandboxes, with the
 //! two capabilities that joining their other namespaces takes. An init asks for a fork by sending
 //! descriptors alone. All else goes to the fork, so no episode's data enters the interpreter.
+//!
+//! gVisor lets no process join a pid namespace. There a fork is *apart*: it has all else of its
+//! sandbox, and a new pid namespace in which it is alone.
 
 use std::ffi::CString;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -28,11 +32,13 @@ const SERVER: &str = include_str!("interpreter.py");
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Replaces this process with the interpreter. Returns only on failure.
+/// If its forks are to be apart, `apart_in` is where they find a sandbox's root.
 pub fn exec<T>(
     start: &StartInterpreter,
     socket: OwnedFd,
     filters: &Filters,
     kept: CapabilitySet,
+    apart_in: Option<PathBuf>,
 ) -> Result<T> {
     // Python asks once what its streams are, so they must be what a fork's will be: pipes.
     let (reader, writer) = pipe2(OFlag::O_CLOEXEC)?;
@@ -48,6 +54,7 @@ pub fn exec<T>(
         &kept.bits().to_string(),
         &to_hex(&filters.sandbox),
         &to_hex(&filters.polled_disk),
+        &apart_in.unwrap_or_default().display().to_string(),
         &start.modules.join(","),
         &start.code,
     ];
@@ -72,7 +79,7 @@ pub struct Gate {
 }
 
 impl Gate {
-    /// `namespaces` are this process's own, by their names in /proc, with `pid` first.
+    /// `namespaces` are this process's own, by their names in /proc, with any `pid` first.
     pub fn open(
         interpreter: OwnedFd,
         namespaces: &[&str],
@@ -132,6 +139,11 @@ pub struct Fork {
 }
 
 impl Fork {
+    /// Has the interpreter kill it, which is the only way to reach one that is apart.
+    pub fn kill(&self) {
+        let _ = rustix::net::shutdown(&self.control, rustix::net::Shutdown::Write);
+    }
+
     /// Its exit code, and what it used. Safe to cancel.
     pub async fn wait(&self) -> io::Result<(i32, Usage)> {
         match numbers(&self.control).await?[..] {

@@ -13,6 +13,7 @@ use tokio::sync::SetOnce;
 use super::Error;
 use super::endpoint::{Endpoint, Receiver, Sender};
 use super::frame::{self, Kind, MAX_CHUNK, MAX_REQUEST, Reader};
+use super::idle::Freezer;
 
 /// A connection to a guest. It closes, which ends the guest, when it is dropped.
 pub struct Link {
@@ -28,7 +29,26 @@ impl Link {
         reader: impl AsyncRead + Unpin + Send + 'static,
         writer: impl AsyncWrite + Unpin + Send + 'static,
     ) -> Self {
-        let (endpoint, queue) = Endpoint::new();
+        Self::start(reader, writer, None)
+    }
+
+    /// The same, for a guest in `PLACE_GVISOR`, which says when it has nothing to do. `set_frozen`
+    /// is called then, and again before the next frame goes to it.
+    pub fn freezing(
+        reader: impl AsyncRead + Unpin + Send + 'static,
+        writer: impl AsyncWrite + Unpin + Send + 'static,
+        set_frozen: impl Fn(bool) + Send + Sync + 'static,
+    ) -> Self {
+        Self::start(reader, writer, Some(Arc::new(Freezer::new(set_frozen))))
+    }
+
+    fn start(
+        reader: impl AsyncRead + Unpin + Send + 'static,
+        writer: impl AsyncWrite + Unpin + Send + 'static,
+        freezer: Option<Arc<Freezer>>,
+    ) -> Self {
+        let (mut endpoint, queue) = Endpoint::new();
+        endpoint.freezer = freezer;
         let closed = Arc::new(SetOnce::new());
         let link = Self {
             endpoint: endpoint.clone(),
@@ -90,8 +110,11 @@ impl Drop for Link {
 async fn read_all(stream: impl AsyncRead + Unpin, endpoint: &Endpoint) -> io::Result<()> {
     let mut reader = Reader::new(stream, MAX_CHUNK);
     while let Some(frame) = reader.next().await? {
-        // What comes back undelivered was on its way when its call was dropped.
-        endpoint.deliver(frame)?;
+        match (frame.kind, &endpoint.freezer) {
+            (Kind::Idle, Some(freezer)) => freezer.heard(&frame),
+            // What comes back undelivered was on its way when its call was dropped.
+            _ => drop(endpoint.deliver(frame)?),
+        }
     }
     Ok(())
 }

@@ -10,6 +10,7 @@ use tokio::sync::{Semaphore, SetOnce, mpsc};
 
 use super::Error;
 use super::frame::{Frame, Kind, MAX_CHUNK};
+use super::idle::Freezer;
 
 /// How much one direction of a call may have in flight.
 pub const WINDOW: usize = 4 * MAX_CHUNK;
@@ -44,13 +45,14 @@ pub struct Endpoint {
     outgoing: mpsc::UnboundedSender<Frame>,
     /// `None` once the stream has ended.
     ports: Arc<Mutex<Option<HashMap<u32, Port>>>>,
+    pub(super) freezer: Option<Arc<Freezer>>,
 }
 
 impl Endpoint {
     pub fn new() -> (Self, mpsc::UnboundedReceiver<Frame>) {
         let (outgoing, queue) = mpsc::unbounded_channel();
         let ports = Arc::new(Mutex::new(Some(HashMap::new())));
-        (Self { outgoing, ports }, queue)
+        (Self { outgoing, ports, freezer: None }, queue)
     }
 
     fn ports(&self) -> MutexGuard<'_, Option<HashMap<u32, Port>>> {
@@ -59,6 +61,9 @@ impl Endpoint {
 
     /// Queues a frame. One for a stream that has ended is dropped: the reader reports the end.
     pub fn post(&self, frame: Frame) {
+        if let Some(freezer) = &self.freezer {
+            freezer.sending();
+        }
         let _ = self.outgoing.send(frame);
     }
 

@@ -26,12 +26,14 @@ pub enum Kind {
     Stdout,
     Stderr,
     Reply,
+    /// Belongs to no call; see [`super::idle`].
+    Idle,
 }
 
 impl Kind {
     fn from_byte(byte: u8) -> Option<Self> {
         use Kind::*;
-        [Request, Input, EndOfInput, Cancel, Credit, Started, Stdout, Stderr, Reply]
+        [Request, Input, EndOfInput, Cancel, Credit, Started, Stdout, Stderr, Reply, Idle]
             .into_iter()
             .find(|kind| *kind as u8 == byte)
     }

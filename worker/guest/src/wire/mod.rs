@@ -5,6 +5,7 @@
 mod call;
 mod endpoint;
 pub(crate) mod frame;
+pub(crate) mod idle;
 pub(crate) mod serve;
 #[cfg(test)]
 mod tests;

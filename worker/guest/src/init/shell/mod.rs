@@ -14,6 +14,7 @@ use std::io;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use nix::unistd::Pid;
 use rollfarm_proto::guest::{self, Context, Exit};
 use tokio::sync::{Mutex, SetOnce};
 
@@ -109,6 +110,11 @@ impl Shell {
             },
             started => started,
         }
+    }
+
+    /// The shell's process, if it is waiting for a command.
+    pub fn waiting(&self) -> Option<Pid> {
+        Some(self.session.try_lock().ok()?.as_ref()?.process.pid)
     }
 
     fn collect_state(&self) {

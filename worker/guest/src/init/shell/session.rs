@@ -132,7 +132,7 @@ impl Session {
     }
 
     /// Kills a command's processes and gets the shell back, or else kills that too.
-    pub async fn interrupt(&mut self, family: &Family) {
+    pub async fn interrupt(&mut self, family: &Family<'_>) {
         self.last_code = 0;
         self.process.signal(Signal::SIGUSR2);
         self.process.signal(Signal::SIGCONT);
