@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-import harness
+from harness import probe
 from harness.host import docker
 from rollfarm import Task
 
-PROBE = (Path(harness.__file__).parent / "probe.py").read_text()
+PROBE = Path(probe.__file__).read_text()
 PYTHON = "/usr/bin/python3"
 # No filter denies it. It fails at once without CAP_SETGID, which a sandbox has over its own ids.
 SETGROUPS = {"x86_64": "116", "aarch64": "159"}[platform.machine()]
@@ -64,7 +64,8 @@ def test_a_sandbox_has_no_device_that_the_container_lacks(episode, in_container)
 
 def test_a_sandbox_holds_no_capability_on_the_host(episode):
     held = python(episode, PROBE, "privileges")
-    on_the_host = held["user_namespace"] == os.readlink("/proc/self/ns/user")
+    host = probe.privileges()
+    on_the_host = all(held[part] == host[part] for part in ("kernel", "user_namespace"))
     assert not (on_the_host and held["capabilities"])
 
 

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from harness import ROOT, eventually, records
-from harness.host import Footprint, alive, kill, processes, start_sleeper
+from harness.host import Footprint, Spinner, alive, kill
 from rollfarm import Limits, Task
 
 # Too much for memory, so that its files are on disk.
@@ -13,11 +13,11 @@ ON_DISK = Task("on-disk", limits=Limits(memory="256MiB", disk="2GiB"))
 CLIENT = """
 import sys, rollfarm
 sys.path.append(sys.argv.pop())
-from harness.host import start_sleeper
+from harness.host import start_spinner
 url, token, runtime = sys.argv[1:]
 farm = rollfarm.connect(url, token=token, runtime=runtime)
 episode = farm.episode(rollfarm.Task("test"))
-print(episode.id, start_sleeper(episode), flush=True)
+print(episode.id, start_spinner(episode), flush=True)
 sys.stdin.read()
 """
 
@@ -25,26 +25,28 @@ sys.stdin.read()
 def busy_episode(server, runtime):
     episode = server.connect(runtime=runtime).episode(ON_DISK)
     assert episode.shell("mkdir -p /deep/er && echo x >/deep/er/file && chmod 0 /deep").text == ""
-    return episode, start_sleeper(episode)
+    episode.shell("sleep 1000 &")
+    return episode
 
 
 def test_the_episodes_of_a_killed_client_end_with_their_lease(serve, runtime):
-    server = serve({"farm": {"lease": "3s"}})
+    server = serve({"farm": {"lease": "3s"}, "worker": {"runtimes": [runtime]}})
     tests = ROOT / "python-client/tests"
     command = [sys.executable, "-c", CLIENT, server.url, server.token, runtime, tests]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
         episode_id, word = client.stdout.readline().decode().split()
-        sleeper = eventually(lambda: processes(word))
+        spinner = Spinner(word, server)
+        eventually(spinner.is_seen)
         client.kill()
 
-    eventually(lambda: not alive(sleeper))
+    eventually(spinner.is_gone)
     farm = server.connect()
     (row,) = eventually(lambda: farm.flush() or records(server.out, "episodes"))
     assert (row["episode_id"], row["status"], row["reward"]) == (episode_id, "abandoned", None)
 
 
 def test_a_worker_that_stops_leaves_nothing(serve, runtime):
-    server = serve()
+    server = serve({"worker": {"runtimes": [runtime]}})
     worker = Footprint(*server.worker_pids())
     busy_episode(server, runtime)
     pids = worker.processes()
@@ -58,9 +60,9 @@ def test_a_worker_that_stops_leaves_nothing(serve, runtime):
 def test_a_killed_worker_is_swept_by_the_next_and_another_farm_is_untouched(
     serve, episode, runtime
 ):
-    bystander = start_sleeper(episode)
+    episode.shell("sleep 1000 &")
     server = serve(args=["--no-worker"])
-    first = server.start_worker()
+    first = server.start_worker({"worker": {"runtimes": [runtime]}})
     eventually(lambda: server.describe().runtimes)
     worker = Footprint(first.pid)
     busy_episode(server, runtime)
@@ -69,29 +71,28 @@ def test_a_killed_worker_is_swept_by_the_next_and_another_farm_is_untouched(
     first.kill()
     eventually(lambda: not alive(pids))
     assert worker.everything()
-    server.start_worker()
+    server.start_worker({"worker": {"runtimes": ["local"]}})
     eventually(lambda: not worker.everything())
-    assert processes(bystander)
-    assert episode.exec(["echo", "ok"]).stdout == b"ok\n"
+    assert episode.shell("kill -0 $! && echo alive").stdout == b"alive\n"
 
 
 def test_a_worker_killed_together_with_its_slots_is_swept_too(serve, cli, runtime):
     server = serve(args=["--no-worker"])
-    first = server.start_worker()
+    first = server.start_worker({"worker": {"runtimes": [runtime]}})
     eventually(lambda: server.describe().runtimes)
     worker = Footprint(first.pid)
-    busy_episode(server, runtime)[0].pause()
+    busy_episode(server, runtime).pause()
     pids = worker.processes()
 
     kill([*pids, first.pid])
     first.process.wait()
-    assert cli("doctor", "--runtime", "local").returncode == 0
+    assert cli("doctor", env={"ROLLFARM_WORKER_RUNTIMES": "local"}).returncode == 0
     assert worker.everything() == []
     eventually(lambda: not alive(pids))
 
 
 def test_a_killed_farm_leaves_nothing_once_the_grace_period_is_over(serve, runtime):
-    server = serve({"worker": {"grace": "1s"}})
+    server = serve({"worker": {"grace": "1s", "runtimes": [runtime]}})
     worker = Footprint(*server.worker_pids())
     busy_episode(server, runtime)
     pids = [worker.pid, *worker.processes()]

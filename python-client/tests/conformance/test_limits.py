@@ -1,12 +1,13 @@
 """Limits hold, and running into one never spares the policy its reward."""
 
-import uuid
+import time
 from contextlib import suppress
 
 import pytest
 
 from harness import eventually
-from harness.host import processes
+from harness.host import Spinner, start_spinner
+from harness.patience import with_enough_time
 from rollfarm import LimitReached, Limits, Task, Verifier
 
 MIB = 2**20
@@ -60,26 +61,29 @@ began, used = time.monotonic(), time.process_time()
 while time.process_time() - used < 0.5: pass
 print(time.monotonic() - began)
 """
-    with farm.episode(task(cpus=0.2)) as episode:
-        assert float(episode.exec(["python3", "-c", spin]).stdout) > 2
-        assert 0.5 <= episode.close().cpu_seconds < 3
+    began = time.monotonic()
+    with farm.episode(task(cpus=0.25)) as episode:
+        assert float(episode.exec(["python3", "-S", "-c", spin]).stdout) > 1.5
+        assert 0.45 <= episode.close().cpu_seconds < time.monotonic() - began
 
 
 def test_a_full_disk_is_a_flag_and_the_episode_is_scored(capped_farm, runtime):
     with capped_farm.episode(task(disk="32MiB")) as episode:
-        result = episode.shell("head -c 300M /dev/zero > /big && sleep 60")
+        result = episode.shell("head -c 100M /dev/zero > /big && sleep 60")
         assert result.exit_code != 0 and result.out_of_disk
         assert verdict(episode.verify())[:2] == ("scored", 0)
 
 
-def test_gigabytes_of_disk_need_little_memory_and_are_still_a_limit(capped_farm, runtime):
-    with capped_farm.episode(task(disk="2GiB", memory="128MiB")) as episode:
-        fits = episode.shell("fallocate -l 1200M /big && head -c 400M /dev/zero > /written")
+@pytest.mark.parametrize("disk", [160, pytest.param(3072, marks=pytest.mark.slow)])
+def test_a_disk_larger_than_memory_can_be_filled_and_is_still_a_limit(capped_farm, runtime, disk):
+    write = "dd if=/dev/zero bs=1M status=none count={} of={}".format
+    with capped_farm.episode(task(disk=disk * MIB, memory="64MiB")) as episode:
+        fits = episode.shell(write(disk - 32, "/big"))
         assert (fits.exit_code, fits.out_of_memory, fits.out_of_disk) == (0, False, False)
-        over = episode.shell("fallocate -l 600M /more && sleep 60")
+        over = episode.shell(write(64, "/more") + " && sleep 120")
         assert over.exit_code != 0 and over.out_of_disk
         outcome = episode.verify()
-    assert outcome.status == "scored" and outcome.peak_memory_bytes < 160 * MIB
+    assert outcome.status == "scored" and outcome.peak_memory_bytes < 96 * MIB
 
 
 def test_the_step_after_the_last_is_refused_and_the_episode_is_verified(farm, runtime):
@@ -97,32 +101,39 @@ def test_using_every_step_is_not_running_out_of_them(farm, runtime):
 
 
 def test_the_time_limit_cuts_a_command_short_and_the_episode_is_verified(farm, runtime):
-    with farm.episode(task(time=4)) as episode:
-        result = episode.shell("touch /tmp/solved; echo began; sleep 1000", timeout=1000)
-        assert (result.timed_out, result.stdout) == (True, b"began\n")
-        assert refusal(episode) == "time_limit"
-        assert verdict(episode.close()) == ("scored", 1, "time_limit")
+    def attempt(seconds):
+        with farm.episode(task(time=seconds)) as episode, suppress(LimitReached):
+            result = episode.shell("touch /tmp/solved; echo began; sleep 1000", timeout=1000)
+            assert result.timed_out and refusal(episode) == "time_limit"
+            return result.stdout == b"began\n" and verdict(episode.close())
+
+    assert with_enough_time(attempt) == ("scored", 1, "time_limit")
 
 
-def test_the_policy_does_no_work_after_the_time_limit(farm, runtime):
-    marker = f"1000.{uuid.uuid4().int % 10**9}"
-    with farm.episode(task(time=4)) as episode:
-        episode.shell(f"sleep {marker} &")
-        eventually(lambda: processes(marker))
-        eventually(lambda: not processes(marker))
-        assert refusal(episode) == "time_limit"
+def test_the_policy_does_no_work_after_the_time_limit(farm, server, runtime):
+    def attempt(seconds):
+        with farm.episode(task(time=seconds)) as episode, suppress(LimitReached):
+            word = start_spinner(episode)
+            if word and (spinner := Spinner(word, server)).is_seen():
+                eventually(spinner.is_gone, timeout=seconds + 60)
+                return eventually(lambda: refusal(episode))
+
+    assert with_enough_time(attempt, seconds=1) == "time_limit"
 
 
 def test_services_outlast_the_time_limit_if_the_verifier_needs_them(farm, runtime):
+    service = "mkfifo /tmp/ask /tmp/answer; (cat /tmp/ask > /tmp/got; cat /tmp/got > /tmp/answer) &"
     verifier = Verifier(
         command="echo hi > /tmp/ask; grep hi /tmp/answer", keep_services=True, timeout=60
     )
-    with farm.episode(task(verifier, time=4)) as episode:
-        episode.shell(
-            "mkfifo /tmp/ask /tmp/answer; (cat /tmp/ask > /tmp/got; cat /tmp/got > /tmp/answer) &"
-        )
-        assert eventually(lambda: refusal(episode)) == "time_limit"
-        assert verdict(episode.verify()) == ("scored", 1, "time_limit")
+
+    def attempt(seconds):
+        with farm.episode(task(verifier, time=seconds)) as episode, suppress(LimitReached):
+            if episode.shell(service).exit_code == 0:
+                assert eventually(lambda: refusal(episode), timeout=seconds + 60) == "time_limit"
+                return verdict(episode.verify())
+
+    assert with_enough_time(attempt) == ("scored", 1, "time_limit")
 
 
 WRECKS = {
@@ -145,8 +156,8 @@ def test_a_policy_that_wrecks_its_sandbox_is_scored(capped_farm, runtime, debian
     verifier = Verifier(command="test -e /tests/solved", files={"/tests/data": "x"}, timeout=30)
     wrecked = Task(id=wreck, image=debian_image, workdir="/app", limits=limits, verifier=verifier)
     with capped_farm.episode(wrecked) as episode:
-        episode.shell(WRECKS[wreck], timeout=10)
+        episode.shell(WRECKS[wreck], timeout=60)
         with suppress(LimitReached):
-            episode.exec(["true"], timeout=3)
-            episode.shell("true", timeout=3)
+            episode.exec(["true"], timeout=1)
+            episode.shell("true", timeout=1)
         assert verdict(episode.verify())[:2] == ("scored", 0)

@@ -13,7 +13,9 @@ def test_a_named_folder_is_read_only_and_only_where_asked_for(serve, runtime, tm
     (data / "rows").chmod(0o666)
     (tmp_path / "beside").write_text("not shared")
     (data / "out").symlink_to(tmp_path / "beside")
-    with serve({"mounts": {"data": str(data)}}).connect(runtime=runtime) as farm:
+    with serve({"worker": {"runtimes": [runtime]}, "mounts": {"data": str(data)}}).connect(
+        runtime=runtime
+    ) as farm:
         with farm.episode(Task(id="mounted", mounts={"/mnt/deep/data": "data"})) as episode:
             assert episode.shell("cd /mnt/deep/data; cat rows").stdout == b"1,2\n"
             for command in ("echo x >> rows", "touch new", "rm rows"):

@@ -5,12 +5,14 @@ import http.server
 import ssl
 import subprocess
 import threading
+from contextlib import closing
 from functools import partial
 
 import pytest
 
 from harness import records
 from harness.packages import DEB_CONTROL, deb, wheel
+from harness.processes import Server
 from rollfarm import Task, Verifier
 
 # Sends requests through the proxy on one connection, and prints each answer.
@@ -58,12 +60,23 @@ def site(tmp_path):
         server.server_close()
 
 
+@pytest.fixture(scope="module")
+def listing_server(binary, tmp_path_factory):
+    config = {"network": {"allow_private": ["127.0.0.2"]}}
+    with closing(Server(binary, tmp_path_factory.mktemp("listing"), config)) as server:
+        yield server.wait_until_ready()
+
+
 @pytest.fixture
-def listing(serve, runtime):
-    """Starts a farm whose operator has listed these servers."""
-    return lambda *sites, **network: serve(
-        {"network": {"allow_private": [site.host for site in sites], **network}}
-    )
+def listing(listing_server, runtime):
+    """A client of a farm whose operator has listed the address of `site`."""
+    with listing_server.connect(runtime=runtime) as farm:
+        yield farm
+
+
+def serve_alone(serve, runtime, mirror, **network):
+    network = {"allow_private": [mirror.host], **network}
+    return serve({"worker": {"runtimes": [runtime]}, "network": network})
 
 
 def ask(episode, *targets):
@@ -74,27 +87,25 @@ def ask(episode, *targets):
 
 def test_there_is_no_network_unless_the_task_asks(listing, site, runtime):
     mirror = site()
-    with listing(mirror).connect(runtime=runtime) as farm, farm.episode(Task(id="none")) as episode:
+    with listing.episode(Task(id="none")) as episode:
         assert episode.shell("env | grep -ci proxy").stdout == b"0\n"
         for proxy in ("", "http_proxy=http://127.0.0.1:61080"):
             assert b"refused" in episode.shell(f"{proxy} {GET} http://{mirror.host}/page").stderr
     assert mirror.seen == []
 
 
-def test_each_request_of_a_connection_is_checked_and_refusals_are_recorded(listing, site, runtime):
+def test_each_request_of_a_connection_is_checked_and_refusals_are_recorded(
+    listing, listing_server, site
+):
     allowed, other = site(), site()
-    server = listing(allowed, other)
-    with server.connect(runtime=runtime) as farm:
-        with farm.episode(Task(id="list", network=[allowed.host])) as episode:
-            page = "http://{}/page".format
-            answers = ask(
-                episode, page(allowed.host), page(other.host), other.host, page(allowed.host)
-            )
-        farm.flush()
+    with listing.episode(Task(id="list", network=[allowed.host])) as episode:
+        page = "http://{}/page".format
+        answers = ask(episode, page(allowed.host), page(other.host), other.host, page(allowed.host))
+    listing.flush()
     refusal = f"403 rollfarm refused {other.host}: it is not in the task's list of allowed hosts"
     assert answers == ["200 content", refusal, refusal, "200 content"]
     assert (allowed.seen, other.seen) == ([("/page", allowed.host)] * 2, [])
-    (row,) = records(server.out, "episodes")
+    (row,) = (r for r in records(listing_server.out, "episodes") if r["episode_id"] == episode.id)
     assert dict(row["refused_connections"]) == {other.host: 2}
 
 
@@ -108,9 +119,9 @@ def test_the_workers_loopback_is_refused_under_any_name(farm, runtime, site, net
     assert private.seen == []
 
 
-def test_a_name_is_resolved_on_the_worker(listing, site, runtime):
+def test_a_name_is_resolved_on_the_worker(serve, site, runtime):
     mirror = site("127.0.0.1")
-    with listing(mirror).connect(runtime=runtime) as farm:
+    with serve_alone(serve, runtime, mirror).connect() as farm:
         episode = farm.episode(Task(id="name", network=["localhost"]))
         assert ask(episode, f"http://localhost:{mirror.server_port}/page") == ["200 content"]
 
@@ -127,20 +138,20 @@ with socket.create_connection(("127.0.0.1", 61080)) as proxy:
         assert episode.exec(["python3", "-c", huge]).stdout == b"HTTP/1.1 431\n"
 
 
-def test_connections_over_the_limit_wait_their_turn(listing, site, runtime):
+def test_connections_over_the_limit_wait_their_turn(serve, site, runtime):
     mirror = site()
     crowd = f"""
 import socket
 first, second = (socket.create_connection(("127.0.0.1", 61080)) for _ in "12")
 second.sendall(b"GET http://{mirror.host}/page HTTP/1.1\\r\\n\\r\\n")
-second.settimeout(1)
+second.settimeout(0.5)
 try: print(second.recv(12))
 except TimeoutError: print("waits")
 first.close()
 second.settimeout(None)
 print(second.recv(12).decode())
 """
-    with listing(mirror, max_connections=1).connect(runtime=runtime) as farm:
+    with serve_alone(serve, runtime, mirror, max_connections=1).connect() as farm:
         episode = farm.episode(Task(id="crowd", network="public"))
         assert episode.exec(["python3", "-c", crowd]).stdout == b"waits\nHTTP/1.1 200\n"
 
@@ -151,7 +162,7 @@ def test_the_set_up_forks_and_the_verifier_have_the_network_too(listing, site, r
     fetch = f"{GET} http://{mirror.host}/page"
     verifier = Verifier(command=f"{fetch} | cmp - /tmp/fetched", artifacts=artifacts)
     task = Task(id="stages", network="public", setup=f"{fetch} > /dev/null", verifier=verifier)
-    with listing(mirror).connect(runtime=runtime) as farm, farm.episode(task) as episode:
+    with listing.episode(task) as episode:
         (fork,) = episode.fork(1)
         fork.shell(f"{fetch} > /tmp/fetched")
         outcome = fork.verify()
@@ -192,7 +203,7 @@ def test_pip_apt_and_git_work_through_the_proxy(listing, site, runtime, debian_i
     ]
     files = {"/cert": (tmp_path / "cert").read_text()}
     task = Task(id="tools", image=debian_image, network=[plain.host, secure.host], files=files)
-    with listing(plain, secure).connect(runtime=runtime) as farm, farm.episode(task) as episode:
+    with listing.episode(task) as episode:
         for command in commands:
             result = episode.shell(command, timeout=120)
             assert result.stdout == b"hello\n", result.text

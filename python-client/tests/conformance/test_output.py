@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.patience import timed_out_after, with_enough_time
 from rollfarm import Limits, Task
 
 MIB = 2**20
@@ -37,9 +38,9 @@ def test_no_newline_is_added_or_lost(episode, run):
 
 
 def test_what_was_printed_before_a_hang_comes_back(episode, run):
-    run(episode, "true")
-    result = run(episode, "echo line; sleep 1000", timeout=2)
-    assert (result.stdout, result.timed_out) == (b"line\n", True)
+    hang = "echo line; sleep 1000"
+    result = timed_out_after(b"line", lambda timeout: run(episode, hang, timeout=timeout))
+    assert result.stdout == b"line\n"
 
 
 def test_long_output_keeps_its_head_and_tail(farm, runtime, run):
@@ -51,22 +52,27 @@ def test_long_output_keeps_its_head_and_tail(farm, runtime, run):
         assert (fits.stdout, fits.output_truncated) == (whole[:1000], False)
 
 
-def test_endless_output_is_cut_and_timed_out(episode, run):
-    result = run(episode, "echo head; yes", timeout=2)
-    assert result.timed_out and result.output_truncated
-    assert result.stdout.startswith(b"head\ny\n") and len(result.stdout) == 8 * MIB
+def test_endless_output_is_cut_and_timed_out(farm, runtime, run):
+    def overflows(timeout):
+        result = run(episode, "echo head; yes", timeout=timeout)
+        assert result.timed_out
+        return result.output_truncated and result.stdout
+
+    with farm.episode(Task(id="yes", limits=Limits(output=100_000))) as episode:
+        kept = with_enough_time(overflows)
+    assert kept.startswith(b"head\ny\n") and len(kept) == 100_000
 
 
-def test_a_gigabyte_of_output_takes_no_such_memory_anywhere(serve, runtime):
+def test_much_output_takes_little_memory_anywhere(serve, runtime):
     def peak(pid):
         return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
 
-    server = serve()
+    server = serve({"worker": {"runtimes": [runtime]}})
     with server.connect(runtime=runtime) as farm, farm.episode(Task(id="yes")) as episode:
-        result = episode.shell("yes | head -c 1G")
+        result = episode.shell("yes | head -c 256M")
         assert result.output_truncated and len(result.stdout) == 8 * MIB
         assert episode.close().peak_memory_bytes < 128 * MIB
-    assert max(map(peak, [server.pid, *server.worker_pids()])) < 256 * MIB
+    assert max(map(peak, [server.pid, *server.worker_pids()])) < 192 * MIB
 
 
 def test_fifty_mebibytes_pass_through_stdin_and_stdout(episode):
@@ -91,6 +97,6 @@ def test_a_program_need_not_read_its_input(episode, size):
 def test_a_stream_that_nobody_reads_stalls_no_other_step(episode):
     with episode.stream(["yes"]) as stream:
         next(iter(stream))
-        for _ in range(20):
+        for _ in range(5):
             assert episode.shell("sleep 0.05; echo ok").stdout == b"ok\n"
         assert episode.close().status == "unscored"

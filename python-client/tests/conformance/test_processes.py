@@ -1,15 +1,16 @@
 """Every process has an owner: its command until that returns, and then its episode."""
 
-import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from harness import eventually
-from harness.host import processes
+from harness.host import Spinner, start_spinner
+from harness.patience import timed_out_after, with_enough_time
 from rollfarm import Limits, Task
 
 FETCH = (
     "python3 -c 'import urllib.request as r; print(r.urlopen(\"http://127.0.0.1:8000\").status)'"
 )
+DAEMONS = "setsid sh -c 'sleep 1002 &'; (sleep 1003 &); echo began; sleep 1004"
 
 
 def command_lines(episode):
@@ -19,48 +20,60 @@ def command_lines(episode):
     ]
 
 
-def test_a_background_server_lives_until_the_episode_ends(episode):
-    marker = f"/tmp/{uuid.uuid4().hex}"
-    command = f"mkdir {marker}; python3 -m http.server 8000 --bind 127.0.0.1 -d {marker} &"
-    started = episode.shell(command, timeout=120)
+def count_processes(episode):
+    return int(episode.exec(["sh", "-c", "set -- /proc/[0-9]*; echo $#"]).stdout)
+
+
+def test_a_background_server_answers_the_next_command(episode):
+    started = episode.shell("python3 -m http.server 8000 --bind 127.0.0.1 &", timeout=120)
     assert (started.exit_code, started.timed_out) == (0, False)
     eventually(lambda: episode.shell(FETCH).stdout == b"200\n")
-    assert processes(marker)
+
+
+def test_a_background_job_dies_with_the_episode(episode, server):
+    spinner = Spinner(start_spinner(episode), server)
+    eventually(spinner.is_seen)
     episode.close()
-    eventually(lambda: not processes(marker))
+    eventually(spinner.is_gone)
 
 
 def test_a_timeout_ends_the_commands_processes_and_no_others(episode):
     episode.shell("sleep 1001 &")
-    assert episode.shell("setsid sleep 1002 & (sleep 1003 &); sleep 1004", timeout=1).timed_out
+    timed_out_after(b"began", lambda timeout: episode.shell(DAEMONS, timeout=timeout))
     assert [line for line in command_lines(episode) if line.startswith("sleep")] == ["sleep 1001"]
 
 
 def test_a_timeout_of_exec_ends_its_children_too(episode):
     episode.exec(["sh", "-c", "sleep 1001 &"], timeout=120)
-    assert episode.exec(["sh", "-c", "setsid sleep 1002 & sleep 1003"], timeout=1).timed_out
+    timed_out_after(b"began", lambda timeout: episode.exec(["sh", "-c", DAEMONS], timeout=timeout))
     assert [line for line in command_lines(episode) if line.startswith("sleep")] == ["sleep 1001"]
 
 
 def test_orphans_leave_no_zombies(episode):
-    orphans = "import os, time\nfor _ in range(200):\n  if not os.fork(): time.sleep(0.2); break\nos._exit(0)"
-    assert episode.exec(["python3", "-c", orphans]).exit_code == 0
-    eventually(lambda: len(command_lines(episode)) < 10)
+    parent = "mkfifo /tmp/go; exec 3<>/tmp/go; for n in $(seq 200); do read line <&3 & done"
+    assert episode.exec(["sh", "-c", parent]).exit_code == 0
+    assert count_processes(episode) > 200
+    episode.exec(["sh", "-c", "seq 200 > /tmp/go"])
+    eventually(lambda: count_processes(episode) < 5)
 
 
 def test_a_fork_bomb_is_held_and_ended_while_other_episodes_go_on(capped_farm, runtime):
     task = Task(id="bomb", limits=Limits(pids=64, cpus=0.5))
+
+    def meets_the_limit(timeout):
+        bomb = threads.submit(
+            bomber.shell, "f() { f | f & }; f; while :; do :; done", timeout=timeout
+        )
+        while not wait([bomb], timeout=0.1).done:
+            assert neighbour.shell("/bin/echo ok").stdout == b"ok\n"
+        assert bomb.result().timed_out
+        assert bomber.shell("echo ok").stdout == b"ok\n"
+        eventually(lambda: count_processes(bomber) < 5)
+        return b"Resource temporarily unavailable" in bomb.result().stderr
+
     with capped_farm.episode(task) as bomber, capped_farm.episode(task) as neighbour:
         with ThreadPoolExecutor(1) as threads:
-            bomb = threads.submit(
-                bomber.shell, "f() { f | f & }; f; while :; do :; done", timeout=3
-            )
-            while not bomb.done():
-                assert neighbour.shell("/bin/echo ok").stdout == b"ok\n"
-        assert bomb.result().timed_out
-        assert b"Resource temporarily unavailable" in bomb.result().stderr
-        assert bomber.shell("echo ok").stdout == b"ok\n"
-        assert len(command_lines(bomber)) < 10
+            with_enough_time(meets_the_limit, seconds=1)
 
 
 def test_ending_an_episode_stops_its_running_steps(episode):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import eventually
+from harness.patience import with_enough_time
 from rollfarm import Task
 
 
@@ -68,28 +69,42 @@ def test_a_command_too_large_to_send_is_a_result(episode):
     "command",
     [
         "kill -9 $$",
-        "kill -STOP $$",
         "kill -9 -1",
-        "exec sleep 1000",
         "exec true",
         "exec >/dev/null 2>&1",
         "exec <&- >&- 2>&-",
-        'for fd in $(ls /proc/$$/fd); do eval "exec $fd>&-"; done',
-        "while :; do :; done",
-        "trap '' TERM INT HUP; while :; do :; done",
-        "set -n",
         "set -u; echo $unset",
         "break; continue; return",
         "PATH=; IFS=o",
         "read() { :; }; printf() { :; }; eval() { :; }",
         "mkdir /tmp/gone; cd /tmp/gone; rmdir /tmp/gone; exit",
-        "f() { f; }; f",
+        "ulimit -s 256; f() { f; }; f",
         b"echo \xff\x00 \x04\x03",
     ],
 )
 def test_the_shell_survives_anything_typed_into_it(episode, command):
-    episode.shell(command, timeout=2)
+    assert not episode.shell(command, timeout=120).timed_out
     assert next_works(episode)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "kill -STOP $$",
+        "exec sleep 1000",
+        "while :; do :; done",
+        "trap '' TERM INT HUP; while :; do :; done",
+        "set -n",
+        'for fd in $(ls /proc/$$/fd); do eval "exec $fd>&-"; done',
+    ],
+)
+def test_the_shell_is_back_after_a_command_that_would_hold_it_for_ever(episode, command):
+    def attempt(timeout):
+        began = episode.shell(f"echo began; {command}", timeout=timeout).stdout
+        assert next_works(episode)
+        return began
+
+    with_enough_time(attempt)
 
 
 def test_a_timeout_keeps_the_shells_state(episode):

@@ -63,7 +63,9 @@ def test_a_sandbox_made_ahead_is_used_unless_it_has_died(serve, runtime):
     eventually(lambda: metric(server, "rollfarm_pool_hits") == 1)
 
     eventually(lambda: metric(server, "rollfarm_ready_sandboxes") == 1)
-    kill(pid for pid in worker.processes() if is_an_unused_sandbox(pid))
+    # Where the host cannot see into a slot, the slot has to die with it.
+    pids = worker.processes()
+    kill(list(filter(is_an_unused_sandbox, pids)) or pids)
     eventually(lambda: metric(server, "rollfarm_ready_sandboxes") == 0)
     assert farm.episode(TASK).verify().reward == 1
 

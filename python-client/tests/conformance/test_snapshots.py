@@ -2,11 +2,14 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 from harness import eventually, records
-from rollfarm import Limits, Refused, Task, Verifier
+from harness.host import Spinner, start_spinner
+from harness.patience import with_enough_time
+from rollfarm import LimitReached, Limits, Refused, Task, Verifier
 
 TASK = Task(
     id="forked",
@@ -88,13 +91,14 @@ def test_a_snapshot_opens_with_its_own_seed(farm, runtime):
 
 
 def test_a_snapshot_outlives_its_farm(serve, runtime):
-    first = serve()
+    config = {"worker": {"runtimes": [runtime]}}
+    first = serve(config)
     with first.connect(runtime=runtime) as farm, farm.episode(TASK) as episode:
         episode.shell("touch solved; cd /tmp")
         snapshot = episode.snapshot()
     first.stop()
     with (
-        serve(like=first).connect(runtime=runtime) as farm,
+        serve(config, like=first).connect(runtime=runtime) as farm,
         farm.episode(snapshot=snapshot) as episode,
     ):
         assert episode.shell("pwd").stdout == b"/tmp\n"
@@ -106,7 +110,7 @@ def test_an_expired_snapshot_is_refused_and_then_removed(parent, farm, serve, st
     time.sleep(0.01)
     assert refused(lambda: farm.episode(snapshot=snapshot)) == "NOT_FOUND"
     kept = parent.snapshot()
-    serve()
+    serve({"worker": {"runtimes": ["local"]}})
     eventually(lambda: not (state_dir / "snapshots" / snapshot).exists())
     assert (state_dir / "snapshots" / kept).exists()
 
@@ -142,29 +146,27 @@ def test_the_forks_of_a_wrecked_sandbox_are_scored(parent, wreck):
     assert [(o.status, o.reward) for o in (e.verify() for e in episodes)] == [("scored", 0)]
 
 
-def test_a_paused_episode_does_no_work_and_resumes_where_it_was(parent):
-    parent.shell("while :; do date +%s.%N; sleep 0.01; done > ticks &")
-    eventually(lambda: parent.exec(["test", "-s", "ticks"]).exit_code == 0)
+def test_a_paused_episode_uses_no_processor_and_resumes_where_it_was(parent, server):
+    spinner = Spinner(start_spinner(parent), server)
+    eventually(spinner.is_seen)
     parent.pause()
-    paused = time.time()
-    time.sleep(1)
+    eventually(spinner.is_still)
     assert refused(lambda: parent.shell("true")) == "FAILED_PRECONDITION"
-    resumed = time.time()
     parent.resume()
-
-    def ticks():
-        return [float(tick) for tick in parent.read("ticks").split()]
-
-    eventually(lambda: ticks()[-1] > resumed)
-    assert not [tick for tick in ticks() if paused < tick < resumed]
+    eventually(spinner.is_seen)
+    assert parent.shell("kill $!").exit_code == 0
 
 
 def test_the_clock_stops_during_a_pause_and_a_pause_is_no_step(farm, runtime):
-    with farm.episode(Task(id="clock", limits=Limits(time=3, steps=1))) as episode:
-        episode.pause()
-        time.sleep(3.5)
-        episode.resume()
-        assert episode.exec(["true"]).exit_code == 0
+    def attempt(seconds):
+        task = Task(id="clock", limits=Limits(time=seconds, steps=1))
+        with farm.episode(task) as episode, suppress(LimitReached):
+            episode.pause()
+            time.sleep(seconds * 1.1)
+            episode.resume()
+            return episode.exec(["true"]).exit_code == 0
+
+    with_enough_time(attempt)
 
 
 def test_a_paused_episode_can_be_forked_and_verified(parent):
@@ -185,3 +187,18 @@ def test_a_running_step_goes_on_through_a_snapshot_but_forbids_a_pause(parent):
             assert fork.read("began") == b""
         parent.write("go", b"")
         assert running.result().exit_code == 0
+
+
+def test_a_snapshot_starts_on_another_runtime(farm, runtime, debian_image):
+    other = "docker" if runtime == "local" else "local"
+    episode = farm.episode(Task(id="travels", image=debian_image))
+    for program, destination in ("make", other), ("git", runtime):
+        with episode:
+            change = f"cd /tmp; echo {program} >> f; chown tester f; rm /usr/bin/{program}"
+            assert episode.shell(change).exit_code == 0
+            snapshot = episode.snapshot()
+        episode = farm.episode(snapshot=snapshot, runtime=destination)
+        assert episode.runtime == destination
+    with episode:
+        seen = episode.shell("pwd; cat f; stat -c %U f; command -v make git")
+    assert seen.stdout == b"/tmp\nmake\ngit\ntester\n"

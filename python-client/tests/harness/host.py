@@ -4,10 +4,9 @@ import os
 import secrets
 import signal
 import subprocess
+import time
 from contextlib import suppress
 from pathlib import Path
-
-from harness import eventually
 
 
 def docker(*args, **options):
@@ -26,12 +25,42 @@ def processes(word):
     return pids
 
 
-def start_sleeper(episode):
-    """Leaves a process in the episode, and returns the word by which `processes` finds it."""
-    word = f"9999.{secrets.randbelow(10**12)}"
-    assert episode.exec(["sh", "-c", f"sleep {word} >/dev/null 2>&1 &"]).exit_code == 0
-    eventually(lambda: processes(word))
-    return word
+def start_spinner(episode):
+    """Leaves a job that always wants a processor, and returns its name, or None if out of time."""
+    word = secrets.token_hex(8)
+    spin = f"sh -c ': >/tmp/$0; while :; do :; done' {word}"
+    started = episode.shell(f"{spin} & until [ -e /tmp/{word} ]; do sleep 0.01; done")
+    return word if started.exit_code == 0 else None
+
+
+class Spinner:
+    """The job that `start_spinner` left, as the host sees it.
+
+    The host sees no process inside gVisor or a virtual machine. But on every runtime it sees that
+    some thread of the worker's slots is ready to run, however busy the machine is.
+    """
+
+    def __init__(self, word, server):
+        self.word = word
+        self.pids = processes(word) or Footprint(*server.worker_pids()).processes()
+
+    def is_seen(self):
+        return any(map(is_running, self.pids))
+
+    def is_still(self):
+        return not any(self.is_seen() or time.sleep(0.01) for _ in range(10))
+
+    def is_gone(self):
+        return self.is_still() and not processes(self.word)
+
+
+def is_running(pid):
+    with suppress(OSError):
+        for status in Path(f"/proc/{pid}/task").glob("*/stat"):
+            with suppress(OSError):
+                if status.read_text().rpartition(")")[2].split()[0] == "R":
+                    return True
+    return False
 
 
 def descendants(pid):

@@ -16,6 +16,7 @@ LAST_CALL = 480
 UNSAFE_CALLS = {"x86_64": {34, 58, 162}, "aarch64": {81}}[platform.machine()]
 CLONE = {"x86_64": 56, "aarch64": 220}[platform.machine()]
 NEW_USER_NAMESPACE = 0x10000000
+GET_NO_NEW_PRIVILEGES = 39
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -65,9 +66,10 @@ def privileges():
     with open("/proc/self/status") as lines:
         status = dict(line.rstrip("\n").split(":\t", 1) for line in lines if ":\t" in line)
     return {
+        "kernel": platform.version(),
         "user_namespace": os.readlink("/proc/self/ns/user"),
         "capabilities": int(status["CapBnd"], 16) | int(status["CapPrm"], 16),
-        "no_new_privileges": status["NoNewPrivs"] == "1",
+        "no_new_privileges": libc.prctl(GET_NO_NEW_PRIVILEGES, *[ctypes.c_ulong(0)] * 4) == 1,
     }
 
 
