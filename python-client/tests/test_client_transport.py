@@ -153,7 +153,9 @@ def test_a_batch_goes_on_after_a_drop_and_grades_each_answer_once(server, relay,
     assert [outcome.reward for outcome in outcomes] == [1, 0] * 10
     relayed.flush()
     recorded = [row for row in records(server.out, "episodes") if row["run"] == "dropped-batch"]
-    assert sorted(row["episode_id"] for row in recorded) == sorted(o.episode_id for o in outcomes)
+    # Those that the drop cut short are recorded too, with no reward.
+    finished = [row["episode_id"] for row in recorded if row["status"] != "cancelled"]
+    assert sorted(finished) == sorted(outcome.episode_id for outcome in outcomes)
 
 
 def test_a_connection_that_died_while_idle_is_replaced(relay, relayed):

@@ -208,6 +208,10 @@ impl Farm {
             relayed.fill(&mut step);
         }
         let journaled = self.records.step(step).await;
+        // Its exit code would blame the program, and no farm will be there to say otherwise.
+        if episode.ending.get() == Some(&Ending::FarmStopped) {
+            return Ok(None);
+        }
         Ok(Some(Answer::of(step_response::Result::Observation(observation), journaled)))
     }
 }

@@ -108,7 +108,8 @@ def test_stopping_gives_every_episode_one_outcome_in_whole_records(own_rpc, stop
     rows = records(rpc.server.out, "episodes")
     assert sorted(row["episode_id"] for row in rows) == [idle, busy, queued.result().episode_id]
     assert {(row["end_reason"], row["reward"]) for row in rows} == {("farm_stopped", None)}
-    assert len(records(rpc.server.out, "steps")) == step.result().observation.index + 1
+    assert ending(step.result().outcome) == ("farm_error", "farm_stopped", None)
+    assert len(records(rpc.server.out, "steps")) == step.result().outcome.steps > 1
 
 
 def test_the_worker_of_a_killed_farm_ends_after_its_grace_period(own_rpc):
