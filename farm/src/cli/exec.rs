@@ -1,6 +1,6 @@
 //! `rollfarm exec`: runs one command in a fresh sandbox, joined to our stdin, stdout and stderr.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind, IsTerminal, Read};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
@@ -54,18 +54,25 @@ pub async fn run(args: Args, mut config: Config) -> anyhow::Result<ExitCode> {
 async fn episode(client: &Client, args: Args, stop: &CancellationToken) -> anyhow::Result<u8> {
     let mut task = v1::Task { id: "exec".into(), ..v1::Task::default() };
     args.target.fill_image(&mut task);
+    let options = args.target.options("exec");
+    let chosen_for_us = options.runtime.is_empty() && !options.untrusted;
     let request = v1::OpenEpisodeRequest {
         request_id: request_id(),
         source: Some(Source::Task(task)),
-        options: Some(args.target.options("exec")),
+        options: Some(options),
     };
     let mut api = client.api();
     let Some(opened) = stop.run_until_cancelled(api.open_episode(request)).await else {
         return Ok(EXIT_FAILED);
     };
-    let v1::OpenEpisodeResponse { episode_id, outcome, .. } = opened.map_err(refusal)?.into_inner();
+    let v1::OpenEpisodeResponse { episode_id, runtime, outcome } =
+        opened.map_err(refusal)?.into_inner();
     if let Some(outcome) = outcome {
         return explain_end(&outcome);
+    }
+    // In a pipeline, stderr is the command's alone.
+    if chosen_for_us && io::stderr().is_terminal() {
+        terminal::note(&format!("Running on {}", escape(&runtime)));
     }
     let step = client.leased(&episode_id, stream(client, &episode_id, args.command));
     let result = stop.run_until_cancelled(step).await.transpose().map(Option::flatten);

@@ -66,7 +66,6 @@ async fn public(config: Config, with_worker: bool) -> anyhow::Result<()> {
     let (token, token_file) = token::find_or_make(&config)?;
     let (grpc_address, http_address) = (grpc.local_addr()?, http.local_addr()?);
     let out = std::path::absolute(config.farm.out.clone().unwrap_or_default())?;
-    let greeting = greeting(grpc_address, http_address, &out, token_file.as_deref());
 
     let server = Server::start(config, Listeners::Tcp { grpc, http, token }).await?;
     let mut worker =
@@ -75,6 +74,8 @@ async fn public(config: Config, with_worker: bool) -> anyhow::Result<()> {
         if let Some(worker) = &mut worker {
             worker.start().await?;
         }
+        let runtime = server.default_runtime();
+        let greeting = greeting((grpc_address, http_address), &out, runtime, token_file.as_deref());
         // A farm whose stdout is closed is still of use.
         let _ = std::io::stdout().write_all(greeting.as_bytes());
         if let Some(worker) = &mut worker {
@@ -115,7 +116,13 @@ fn url(mut address: SocketAddr) -> String {
     format!("http://{address}")
 }
 
-fn greeting(grpc: SocketAddr, http: SocketAddr, out: &Path, token_file: Option<&Path>) -> String {
+fn greeting(
+    (grpc, http): (SocketAddr, SocketAddr),
+    out: &Path,
+    runtime: Option<String>,
+    token_file: Option<&Path>,
+) -> String {
+    let runtime = runtime.as_deref().unwrap_or("that of the first worker to join");
     let token = match token_file.map(Path::to_string_lossy) {
         Some(file) => {
             let file = shlex::try_quote(&file).unwrap_or_default();
@@ -124,7 +131,7 @@ fn greeting(grpc: SocketAddr, http: SocketAddr, out: &Path, token_file: Option<&
         None => "  and the ROLLFARM_TOKEN that this farm was given".into(),
     };
     format!(
-        "gRPC     {grpc}\nHTTP     {http}\nrecords  {}\n\n\
+        "gRPC     {grpc}\nHTTP     {http}\nrecords  {}\nruntime  {runtime}\n\n\
          Clients and workers need:\n  export ROLLFARM_URL={}\n{token}\n",
         out.display(),
         url(grpc),

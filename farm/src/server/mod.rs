@@ -81,6 +81,11 @@ impl Server {
         }
     }
 
+    /// The runtime of an episode that names none, if that is known yet.
+    pub fn default_runtime(&self) -> Option<String> {
+        self.farm.default_runtime().map(|runtime| runtime.to_string())
+    }
+
     /// Gives every episode its outcome, has `stop_worker` stop a worker that is ours to stop, and
     /// returns once the records are whole.
     pub async fn shutdown(self, stop_worker: impl Future<Output = ()>) -> anyhow::Result<()> {
