@@ -1,4 +1,4 @@
-//! Every metric of the farm. Labels take only a few fixed values.
+//! The farm's metrics, but for the recorder's own. Labels take only a few fixed values.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use rollfarm_proto::worker::Heartbeat;
 
 use crate::api::action;
 use crate::dispatch::link::Link;
-use crate::record::status_name;
+use crate::record::{self, status_name};
 
 const EPISODES: &str = "rollfarm_episodes_total";
 const RUNNING: &str = "rollfarm_running_episodes";
@@ -54,6 +54,7 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
         counter!(EPISODES, "status" => status_name(status)).increment(0);
     }
     pool_reported(&Heartbeat::default(), &Heartbeat::default());
+    record::describe_metrics();
     Ok(handle)
 }
 

@@ -13,6 +13,17 @@ use super::error::Error;
 /// How long a segment that could not be converted waits for its next try.
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
+const BACKLOG: &str = "rollfarm_record_backlog_bytes";
+const ERRORS: &str = "rollfarm_record_errors_total";
+
+/// Starts them at zero, since an alert on a rate needs a sample from before the first error.
+pub fn describe_metrics() {
+    metrics::describe_gauge!(BACKLOG, "Journal bytes that are queued for Parquet.");
+    metrics::describe_counter!(ERRORS, "Failed attempts to write records.");
+    metrics::gauge!(BACKLOG).set(0.0);
+    metrics::counter!(ERRORS).increment(0);
+}
+
 #[derive(Clone)]
 pub struct Backlog {
     /// Bounded by `max_bytes`, since whoever adds to it then waits for `room`.
@@ -105,7 +116,7 @@ impl State {
         if bytes == 0 {
             replace_error(&mut self.sync_error, None);
         }
-        metrics::gauge!("rollfarm_record_backlog_bytes").set(bytes as f64);
+        metrics::gauge!(BACKLOG).set(bytes as f64);
     }
 }
 
@@ -117,7 +128,7 @@ fn replace_error(slot: &mut Option<Error>, error: Option<&Error>) {
         _ => {}
     }
     if error.is_some() {
-        metrics::counter!("rollfarm_record_errors_total").increment(1);
+        metrics::counter!(ERRORS).increment(1);
     }
     *slot = error.cloned();
 }

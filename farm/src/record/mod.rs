@@ -22,6 +22,7 @@ use prost::Message;
 
 use self::append::Appender;
 use self::backlog::Backlog;
+pub use self::backlog::describe_metrics;
 pub use self::config::Config;
 use self::convert::Converter;
 use self::error::At;
