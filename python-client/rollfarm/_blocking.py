@@ -11,9 +11,6 @@ from rollfarm._text import Path
 from rollfarm._transport.blocking import BlockingChannel, run
 
 if TYPE_CHECKING:
-    pass
-
-if TYPE_CHECKING:
     from rollfarm import _forward  # noqa: F401
 
 P = ParamSpec("P")

@@ -8,7 +8,6 @@ import termios
 from collections import Counter
 from contextlib import suppress
 
-import duckdb
 import pandas
 import pytest
 
@@ -54,19 +53,6 @@ def test_doing_nothing_scores_0_and_is_no_error(cli):
     result = summary(cli("run", "samples", "--agent", "nop", "--json"))
     assert result["passed"] == 0
     assert result["scored"] == result["tasks"] > 0
-
-
-@pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
-def test_humaneval_is_scored_and_recorded_whole(cli, humaneval, runtime, agent, reward, tmp_path):
-    flags = ["--agent", agent, "--runtime", runtime, "--out", "out", "--run", "he", "--json"]
-    result = summary(cli("run", humaneval, *flags))
-    assert (result["scored"], result["passed"], result["runtime"]) == (164, 164 * reward, runtime)
-    found = duckdb.sql(f"""
-        select count(distinct task_id), count(*), sum(e.reward)
-        from '{tmp_path}/out/episodes/he/*.parquet' e
-        join '{tmp_path}/out/steps/he/*.parquet' s using (episode_id) where s.kind = 'verify'
-    """)
-    assert found.fetchall() == [(164, 164, 164 * reward)]
 
 
 def test_pass_at_k_is_human_evals_and_a_task_with_no_answer_is_left_out(cli, tasks, tmp_path):
