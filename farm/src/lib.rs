@@ -6,6 +6,7 @@ pub mod config;
 mod dispatch;
 mod episodes;
 mod http;
+mod isolation;
 pub mod record;
 mod scheduler;
 pub mod server;

@@ -98,15 +98,13 @@ def test_a_snapshot_of_a_container_has_every_kind_of_change(farm):
             assert fork.shell("test /new/hard -ef /new/deep/file").exit_code == 0
 
 
-def test_a_runtime_that_cannot_start_is_a_farm_error_that_says_why(serve, tmp_path):
+def test_a_runtime_that_cannot_start_is_refused_with_the_reason(serve, tmp_path):
     server = serve(env={"DOCKER_HOST": f"unix://{tmp_path}/absent.sock"})
     farm = server.connect()
     with farm.episode(Task("test")) as episode:
         assert episode.runtime == "local"
-    with pytest.raises(rollfarm.EpisodeEnded) as ended:
+    with pytest.raises(rollfarm.Refused, match="DOCKER_HOST"):
         farm.episode(Task("test"), runtime="docker")
-    assert ended.value.outcome.status == "farm_error"
-    assert "DOCKER_HOST" in ended.value.outcome.error
 
 
 def test_a_state_folder_may_have_a_long_and_odd_path(cli, state_dir):

@@ -56,6 +56,7 @@ impl Reader {
         let Some(request) = self.requests.message().await? else { return Ok(None) };
         let request_id = request.request_id.clone();
         let order = Arc::new(order::grade(&self.farm, request)?);
+        self.farm.await_runtimes(&order).await?;
         let found = admit(&self.farm, &order).await?;
         Ok(Some(Row { farm: self.farm.clone(), request_id, order, found, queued }))
     }

@@ -56,7 +56,10 @@ impl farm_server::Farm for Service {
         &self,
         request: Request<v1::OpenEpisodeRequest>,
     ) -> Reply<v1::OpenEpisodeResponse> {
-        let found = self.farm.admit(&Arc::new(order::open(&self.farm, request.into_inner())?))?;
+        let order = Arc::new(order::open(&self.farm, request.into_inner())?);
+        self.farm.await_runtimes(&order).await?;
+        let found = self.farm.admit(&order)?;
+        drop(order);
         self.farm.opening(&found).await.map(Response::new)
     }
 

@@ -8,17 +8,16 @@ use prost::Message;
 use rollfarm_proto::v1::open_episode_request::Source;
 use rollfarm_proto::v1::{EpisodeOptions, GradeRequest, Limits, OpenEpisodeRequest, Task};
 use rollfarm_proto::worker::open;
+use serde::de::IgnoredAny;
 use tonic::Status;
 
 use super::action::text;
 use super::{brief, invalid, within_message_limit};
 use crate::config::Config;
 use crate::episodes::{Farm, Job, Key, Order};
+use crate::isolation::{self, FOR_UNTRUSTED};
 use crate::record::EpisodeRow;
 use crate::tasks;
-
-/// The only runtime that gives each episode a kernel of its own.
-const FOR_UNTRUSTED: &str = "microvm";
 
 const DEFAULT_RUN: &str = "default";
 const MAX_NAME_BYTES: usize = 256;
@@ -37,7 +36,7 @@ pub fn open(farm: &Farm, request: OpenEpisodeRequest) -> Result<Order, Status> {
             Some(Source::Task(mut task)) => {
                 name_task(&mut row, &task);
                 fill(&mut task, &farm.config).map_err(invalid)?;
-                verifier_runtime(farm, &task, &options)?;
+                row.verifier_runtime = verifier_runtime(farm, &task, &options)?;
                 open::Source::Task(task)
             }
             Some(Source::SnapshotId(id)) => {
@@ -74,9 +73,8 @@ pub fn grade(farm: &Farm, request: GradeRequest) -> Result<Order, Status> {
             &options.encode_to_vec(),
         ];
         let key = Key::of_request(&request_id, &scope);
-        let checked = checked.and_then(|()| fill(&mut task, &farm.config)).and_then(|()| {
-            verifier_runtime(farm, &task, &options).map_err(|refusal| refusal.message().to_owned())
-        });
+        row.verifier_runtime = verifier_runtime(farm, &task, &options)?;
+        let checked = checked.and_then(|()| fill(&mut task, &farm.config));
         Ok(Order {
             key,
             row,
@@ -97,8 +95,14 @@ fn row(options: &EpisodeOptions) -> Result<EpisodeRow, String> {
             "options.metadata: it takes {size} bytes, and the limit is {MAX_METADATA_BYTES}"
         ));
     }
+    // One value that is not JSON would fail a query over the whole table.
+    if !options.metadata.is_empty() {
+        serde_json::from_str::<IgnoredAny>(&options.metadata)
+            .map_err(|error| format!("options.metadata: it is not JSON: {error}"))?;
+    }
     Ok(EpisodeRow {
         run: run(options),
+        untrusted: options.untrusted,
         seed: options.seed,
         metadata: options.metadata.clone(),
         attempt: options.attempt,
@@ -142,12 +146,13 @@ fn runtime(farm: &Farm, options: &EpisodeOptions) -> Result<String, Status> {
 }
 
 /// A verifier runs what the policy wrote, so it needs the same isolation.
-fn verifier_runtime(farm: &Farm, task: &Task, options: &EpisodeOptions) -> Result<(), Status> {
+fn verifier_runtime(farm: &Farm, task: &Task, options: &EpisodeOptions) -> Result<String, Status> {
     let name = task.verifier.as_ref().map_or("", |verifier| &verifier.runtime);
     if options.untrusted {
         no_weaker("task.verifier.runtime", name)?;
     }
-    available(farm, "task.verifier.runtime", name)
+    available(farm, "task.verifier.runtime", name)?;
+    Ok(name.to_owned())
 }
 
 fn no_weaker(field: &str, name: &str) -> Result<(), Status> {
@@ -164,10 +169,17 @@ fn available(farm: &Farm, field: &str, name: &str) -> Result<(), Status> {
     if name.is_empty() || farm.offers(name) {
         return Ok(());
     }
+    let weakest = farm.config.farm.weakest_runtime.as_deref();
+    if isolation::is_weaker(name, weakest) {
+        return Err(Status::failed_precondition(format!(
+            "{field}: `{name}` is weaker than this farm's `farm.weakest_runtime`; use {}",
+            isolation::at_least(weakest).collect::<Vec<_>>().join(", ")
+        )));
+    }
     let mut runtimes: Vec<String> = farm.runtimes().iter().map(ToString::to_string).collect();
     if runtimes.is_empty() {
         // Until a worker joins, a request may wait for any runtime that one could have.
-        runtimes.extend(rollfarm_worker::runtime::names().map(String::from));
+        runtimes.extend(isolation::at_least(weakest).map(String::from));
         if runtimes.iter().any(|runtime| runtime == name) {
             return Ok(());
         }

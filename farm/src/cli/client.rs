@@ -14,6 +14,7 @@ use tonic::{Code, Request, Status};
 
 use super::terminal::escape;
 use crate::config::{self, Config, MAX_MESSAGE_BYTES};
+use crate::isolation::FOR_UNTRUSTED;
 use crate::server::Private;
 
 /// A farm that takes longer than this to say what it is, or to cancel an episode, is given up.
@@ -96,7 +97,7 @@ impl Client {
     /// The runtime that episodes with these options get.
     pub fn runtime<'a>(&'a self, options: &'a EpisodeOptions) -> &'a str {
         match options.runtime.as_str() {
-            "" if options.untrusted => "microvm",
+            "" if options.untrusted => FOR_UNTRUSTED,
             "" => &self.farm.default_runtime,
             named => named,
         }

@@ -12,6 +12,8 @@ use anyhow::ensure;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
+use crate::isolation;
+
 /// The largest gRPC message, each way.
 pub const MAX_MESSAGE_BYTES: usize = 160 << 20;
 
@@ -47,6 +49,7 @@ pub struct Farm {
     pub out: Option<PathBuf>,
     pub token_file: Option<PathBuf>,
     pub runtime: Option<String>,
+    pub weakest_runtime: Option<String>,
     pub image: String,
     #[serde(with = "humantime_serde")]
     pub lease: Duration,
@@ -65,6 +68,7 @@ impl Default for Farm {
             out: Some("rollouts".into()),
             token_file: None,
             runtime: None,
+            weakest_runtime: None,
             image: "host".into(),
             lease: Duration::from_secs(60),
             worker_grace: Duration::from_secs(30),
@@ -170,11 +174,18 @@ impl Config {
             ensure!(fits, "`limits.{key}` must be above 0 and at most `max_limits.{key}`");
         }
         ensure!(most.output <= MAX_OUTPUT, "`max_limits.output` must be at most {MAX_OUTPUT}");
-        if let Some(runtime) = &self.farm.runtime {
-            let names: Vec<_> = rollfarm_worker::runtime::names().collect();
-            let known = names.contains(&runtime.as_str());
-            ensure!(known, "`farm.runtime` is {runtime:?}; there is {}", names.join(", "));
+        let (default, weakest) =
+            (self.farm.runtime.as_deref(), self.farm.weakest_runtime.as_deref());
+        let names: Vec<_> = isolation::at_least(None).collect();
+        for (key, runtime) in [("runtime", default), ("weakest_runtime", weakest)] {
+            let Some(runtime) = runtime else { continue };
+            let known = names.contains(&runtime);
+            ensure!(known, "`farm.{key}` is {runtime:?}; there is {}", names.join(", "));
         }
+        ensure!(
+            !default.is_some_and(|default| isolation::is_weaker(default, weakest)),
+            "`farm.runtime` is weaker than `farm.weakest_runtime`; change one of them"
+        );
         ensure!(self.queue.size > 0, "`queue.size` must be at least 1");
         ensure!(!self.farm.image.is_empty(), "`farm.image` must name an image");
         Ok(())

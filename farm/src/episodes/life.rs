@@ -9,7 +9,9 @@ use bytes::Bytes;
 use futures::future::{join, join_all};
 use prost::Message;
 use rollfarm_proto::v1::{self, Observation, Outcome};
-use rollfarm_proto::worker::{End, Ended, Grade, Open, Opened, command, end, open, reply};
+use rollfarm_proto::worker::{
+    End, Ended, Grade, Isolation, Open, Opened, command, end, open, reply,
+};
 use rollfarm_worker::fault::Fault;
 use tonic::Status;
 
@@ -17,6 +19,7 @@ use super::episode::{Ending, Episode, MAX_CALLS, Placement};
 use super::{Farm, Key, Receipt};
 use crate::dispatch::link::{Call, Link};
 use crate::http::metrics;
+use crate::isolation::{self, FOR_UNTRUSTED};
 use crate::record::{self, Act, EpisodeRow, StepRow};
 use crate::scheduler::{Kind, Need};
 
@@ -48,9 +51,10 @@ impl Order {
             Job::Grade { .. } => (Kind::Grade, None),
             Job::Reject(_) => return None,
         };
-        let runtime = Some(self.row.runtime.as_str()).filter(|name| !name.is_empty());
+        let named = |name: &str| (!name.is_empty()).then(|| name.into());
+        let (runtime, verifier) = (named(&self.row.runtime), named(&self.row.verifier_runtime));
         let snapshot = snapshot.map(|id| id.as_str().into());
-        Some(Need { kind, runtime: runtime.map(Into::into), snapshot })
+        Some(Need { kind, runtime, verifier, snapshot })
     }
 }
 
@@ -99,6 +103,7 @@ impl Life {
             // There is one token, and so one client.
             owner: "default".into(),
             runtime: self.row.runtime.clone(),
+            isolation: Some(self.isolation(&source)),
             source: Some(source),
             task_digest: self.row.task_digest.clone(),
             seed: self.row.seed,
@@ -111,6 +116,17 @@ impl Life {
                 result => result,
             },
         }
+    }
+
+    fn isolation(&self, source: &open::Source) -> Isolation {
+        let untrusted = self.row.untrusted;
+        let floor = self.farm.config.farm.weakest_runtime.as_deref();
+        let allowed = isolation::at_least(if untrusted { Some(FOR_UNTRUSTED) } else { floor });
+        let runtimes = match source {
+            open::Source::SnapshotId(_) => allowed.map(Into::into).collect(),
+            open::Source::Task(_) => Vec::new(),
+        };
+        Isolation { untrusted, runtimes }
     }
 
     async fn wait_in_queue(&self) -> Result<Placement, Ending> {
@@ -176,8 +192,10 @@ impl Life {
         call.await.ok()
     }
 
-    fn learn(&mut self, Opened { image, image_digest, emulated, origin }: Opened) {
+    fn learn(&mut self, opened: Opened) {
+        let Opened { image, image_digest, emulated, origin, verifier_runtime } = opened;
         let row = &mut self.row;
+        row.verifier_runtime = verifier_runtime;
         (row.image, row.image_digest, row.emulated) = (image, image_digest, emulated);
         if let Some(origin) = origin {
             (row.task_id, row.task_digest) = (origin.task_id, origin.task_digest);

@@ -13,6 +13,7 @@ mod records;
 mod relay;
 mod state;
 mod step;
+mod trials;
 mod workers;
 
 use std::sync::{Arc, Mutex, PoisonError};
@@ -48,6 +49,7 @@ pub struct Farm {
     state: Mutex<State>,
     tasks: TaskTracker,
     joined: watch::Sender<bool>,
+    trial_ended: watch::Sender<()>,
 }
 
 /// Keeps an episode's lease from running while a call waits on it.
@@ -96,6 +98,7 @@ impl Farm {
             state: Mutex::new(State::new(&config)),
             tasks: TaskTracker::new(),
             joined: watch::Sender::new(false),
+            trial_ended: watch::Sender::new(()),
             config,
         });
         let weak = Arc::downgrade(&farm);

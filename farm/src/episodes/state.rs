@@ -9,6 +9,7 @@ use super::episode::{Episode, Placement};
 use super::kept::{Kept, Key};
 use super::records::Receipt;
 use super::step::Answer;
+use super::trials::Trials;
 use crate::config::Config;
 use crate::dispatch::link::Link;
 use crate::scheduler::{Bounds, Decision, EpisodeId, Scheduler, WorkerId};
@@ -16,6 +17,7 @@ use crate::scheduler::{Bounds, Decision, EpisodeId, Scheduler, WorkerId};
 pub struct State {
     pub scheduler: Scheduler,
     pub links: HashMap<WorkerId, Arc<Link>>,
+    pub trials: HashMap<WorkerId, Trials>,
     pub live: HashMap<EpisodeId, Arc<Episode>>,
     /// The live episodes that were asked for with a `request_id`.
     pub requested: HashMap<Key, Arc<Episode>>,
@@ -36,6 +38,7 @@ impl State {
                 worker_grace: farm.worker_grace,
             }),
             links: HashMap::new(),
+            trials: HashMap::new(),
             live: HashMap::new(),
             requested: HashMap::new(),
             outcomes: Kept::new(farm.retry_window, half),
@@ -61,6 +64,7 @@ impl State {
                     }
                 }
                 Decision::GiveUp(worker) => {
+                    self.trials.remove(&worker);
                     if let Some(link) = self.links.remove(&worker) {
                         link.close();
                         if !self.stopping {

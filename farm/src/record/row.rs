@@ -63,6 +63,11 @@ pub struct EpisodeRow {
     /// Filled in by the recorder.
     #[prost(double, optional, tag = "22")]
     pub cost: Option<f64>,
+    #[prost(bool, tag = "23")]
+    pub untrusted: bool,
+    /// Empty unless the verifier names one.
+    #[prost(string, tag = "24")]
+    pub verifier_runtime: String,
 }
 
 /// One action and what came back.

@@ -24,6 +24,8 @@ pub struct Fleet {
 
 pub struct Member {
     offer: Offer,
+    /// Runtimes of its offer that are being tried, or have failed.
+    withheld: BTreeSet<Runtime>,
     connected: bool,
     episodes: BTreeMap<EpisodeId, Kind>,
     grades: usize,
@@ -32,7 +34,8 @@ pub struct Member {
 
 impl Member {
     pub fn fits(&self, lane: &Lane) -> bool {
-        self.load(lane.kind).is_some() && self.offers(lane.runtime.as_ref())
+        let runtime = lane.runtime.as_ref().or(self.offer.runtimes.first());
+        self.load(lane.kind).is_some() && self.has(runtime) && self.has(lane.verifier.as_ref())
     }
 
     /// How many more episodes it could take.
@@ -42,6 +45,10 @@ impl Member {
 
     fn offers(&self, runtime: Option<&Runtime>) -> bool {
         runtime.is_none_or(|runtime| self.offer.runtimes.contains(runtime))
+    }
+
+    fn has(&self, runtime: Option<&Runtime>) -> bool {
+        self.offers(runtime) && runtime.is_none_or(|runtime| !self.withheld.contains(runtime))
     }
 
     /// `None` if it cannot be given one more of this kind.
@@ -88,8 +95,9 @@ impl Fleet {
         for runtime in &offer.runtimes {
             *self.offered.entry(runtime.clone()).or_default() += 1;
         }
-        let (episodes, snapshots) = Default::default();
-        self.members.insert(id, Member { offer, connected: false, episodes, grades: 0, snapshots });
+        let (withheld, episodes, snapshots) = Default::default();
+        let member = Member { offer, withheld, connected: false, episodes, grades: 0, snapshots };
+        self.members.insert(id, member);
         self.choose_default_runtime();
     }
 
@@ -114,6 +122,13 @@ impl Fleet {
             .is_some_and(|before| before != connected)
     }
 
+    pub fn set_withheld(&mut self, id: WorkerId, runtime: &Runtime, withheld: bool) {
+        self.change(id, |member| match withheld {
+            true => member.withheld.insert(runtime.clone()),
+            false => member.withheld.remove(runtime),
+        });
+    }
+
     /// Returns the runtime that the episode is to have.
     pub fn occupy(&mut self, id: WorkerId, episode: EpisodeId, lane: Lane) -> Option<Runtime> {
         self.change(id, |member| {
@@ -135,8 +150,10 @@ impl Fleet {
             return self.get(id)?.fits(lane).then_some(id);
         }
         let first = (lane.kind, lane.runtime.clone(), 0, WorkerId(0));
-        let (kind, runtime, _, id) = self.rooms.range(first..).next()?;
-        (*kind == lane.kind && *runtime == lane.runtime).then_some(*id)
+        (self.rooms.range(first..))
+            .take_while(|(kind, runtime, ..)| *kind == lane.kind && *runtime == lane.runtime)
+            .map(|&(.., id)| id)
+            .find(|&id| self.get(id).is_some_and(|member| member.fits(lane)))
     }
 
     pub fn add_snapshot(&mut self, id: WorkerId, snapshot: SnapshotId) {

@@ -51,6 +51,8 @@ pub struct Need {
     pub kind: Kind,
     /// `None` for the default.
     pub runtime: Option<Runtime>,
+    /// The verifier's own runtime, which the same worker must have.
+    pub verifier: Option<Runtime>,
     pub snapshot: Option<SnapshotId>,
 }
 
@@ -141,7 +143,7 @@ impl Scheduler {
     pub fn submit(&mut self, episode: EpisodeId, need: Need, now: Time) -> Result<(), QueueFull> {
         let runtime = need.runtime.or_else(|| self.default_runtime().cloned());
         let worker = need.snapshot.and_then(|id| self.fleet.holder(&id, runtime.as_ref()));
-        let lane = Lane { worker, runtime, kind: need.kind };
+        let lane = Lane { worker, runtime, verifier: need.verifier, kind: need.kind };
         let best = self.fleet.best_for(&lane);
         if best.is_none() && self.queue.len() >= self.bounds.queue_size {
             return Err(QueueFull);
@@ -169,7 +171,8 @@ impl Scheduler {
         if room < forks.len() {
             return Err(NoRoom(room));
         }
-        let lane = Lane { worker: None, runtime: Some(runtime.clone()), kind: Kind::Episode };
+        let runtime = Some(runtime.clone());
+        let lane = Lane { worker: None, runtime, verifier: None, kind: Kind::Episode };
         for &fork in forks {
             self.episodes.insert(fork, Entry { kind: Kind::Episode, worker: None, holds: 1 });
             self.place(fork, lane.clone(), worker);
@@ -209,6 +212,17 @@ impl Scheduler {
         self.fleet.add(worker, offer);
         self.fleet.set_connected(worker, true);
         self.timers.clear(Timer::Grace(worker));
+        self.fill(worker);
+    }
+
+    /// The worker gets no more episodes that need this runtime, though it offers it.
+    pub fn withhold(&mut self, worker: WorkerId, runtime: &Runtime) {
+        self.fleet.set_withheld(worker, runtime, true);
+    }
+
+    /// Undoes [`Scheduler::withhold`].
+    pub fn restore(&mut self, worker: WorkerId, runtime: &Runtime) {
+        self.fleet.set_withheld(worker, runtime, false);
         self.fill(worker);
     }
 

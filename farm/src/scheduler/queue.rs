@@ -12,6 +12,7 @@ pub struct Lane {
     /// The one worker that will do. First, so that a worker's lanes sort together.
     pub worker: Option<WorkerId>,
     pub runtime: Option<Runtime>,
+    pub verifier: Option<Runtime>,
     pub kind: Kind,
 }
 
@@ -79,7 +80,7 @@ impl Queue {
         &self,
         worker: Option<WorkerId>,
     ) -> impl Iterator<Item = (&Lane, &BTreeMap<Ticket, EpisodeId>)> {
-        let first = Lane { worker, runtime: None, kind: Kind::Episode };
+        let first = Lane { worker, runtime: None, verifier: None, kind: Kind::Episode };
         self.lanes.range(first..).take_while(move |(lane, _)| lane.worker == worker)
     }
 }

@@ -33,9 +33,14 @@ def test_an_invalid_row_is_a_task_error_and_the_rest_are_graded(rpc):
         row("good", "true", run="mixed"),
     )
     assert ending(outcomes.pop("good")) == PASSED
-    assert [ending(one) for one in outcomes.values()] == [("task_error", "invalid_request", None)] * 3
+    assert [ending(one) for one in outcomes.values()] == [
+        ("task_error", "invalid_request", None)
+    ] * 3
     assert "max_limits.pids" in outcomes["greedy"].error
-    assert sorted(one["status"] for one in recorded(rpc, "mixed")) == ["scored", *["task_error"] * 2]
+    assert sorted(one["status"] for one in recorded(rpc, "mixed")) == [
+        "scored",
+        *["task_error"] * 2,
+    ]
 
 
 def test_a_runtime_that_cannot_be_had_ends_the_stream_after_the_rows_before_it(rpc):
@@ -70,7 +75,9 @@ def test_a_broken_stream_cancels_its_rows_and_they_can_be_sent_again(own_rpc):
 
 def test_a_batch_longer_than_the_queue_finishes_in_order(own_rpc):
     rpc = own_rpc(queue={"size": 2}, worker={"max_grades": 1})
-    outcomes = grade(rpc, *(row(number, f"exit {number % 2}", attempt=number) for number in range(40)))
+    outcomes = grade(
+        rpc, *(row(number, f"exit {number % 2}", attempt=number) for number in range(40))
+    )
     assert [ending(outcomes[str(number)]) for number in range(40)] == [PASSED, FAILED] * 20
     by_start = sorted(recorded(rpc, "default"), key=lambda one: one["started_at"])
     assert [one["attempt"] for one in by_start] == list(range(40))

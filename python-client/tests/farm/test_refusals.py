@@ -71,6 +71,7 @@ def test_a_step_that_the_worker_refuses_leaves_no_gap(rpc, episode_id):
         ({"task": TASK, "options": {"run": "a\nb"}}, "options.run"),
         ({"task": TASK, "options": {"run": "r" * 257}}, "options.run"),
         ({"task": TASK, "options": {"metadata": " " * (1 << 20) + "1"}}, "options.metadata"),
+        ({"task": TASK, "options": {"metadata": "{'a': 1}"}}, "options.metadata"),
         ({"task": {"id": "t", "env": {"=" * 100_000: ""}}}, "`env`"),
     ],
 )

@@ -80,7 +80,9 @@ def test_an_ended_episode_gives_every_call_its_one_outcome_until_it_is_forgotten
     episode = rpc.open().episode_id
     rpc.close(episode)
     request = farm_pb2.VerifyRequest(episode_id=episode)
-    assert eventually(lambda: rpc.Verify(request, wait=False).exception()).code().name == "NOT_FOUND"
+    assert (
+        eventually(lambda: rpc.Verify(request, wait=False).exception()).code().name == "NOT_FOUND"
+    )
 
 
 def start(episode, script, request_id=""):

@@ -80,6 +80,9 @@ impl Life {
                 let message = format!("there is no snapshot `{id}`; it may have expired");
                 return Err(Ticket::refusal(Code::NotFound, message));
             }
+            Some(Err(NotStarted::TooWeak(message))) => {
+                return Err(Ticket::refusal(Code::FailedPrecondition, message));
+            }
             Some(Err(NotStarted::Fault(fault, egress))) => Ended {
                 outcome: Some(fault.into()),
                 refused_connections: egress.refused(),

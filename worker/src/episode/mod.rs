@@ -3,6 +3,7 @@
 mod actions;
 mod budget;
 mod forward;
+mod isolation;
 mod life;
 mod live;
 mod program;
@@ -15,7 +16,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rollfarm_proto::worker::end::Mode;
-use rollfarm_proto::worker::{Command, Ended, command, reply};
+use rollfarm_proto::worker::{Command, Ended, Tried, command, reply};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -88,6 +89,16 @@ impl Episodes {
         };
         let table = self.table.lock();
         match (table.get(&id), kind) {
+            (_, command::Kind::TryRuntime(runtime)) => {
+                drop(table);
+                let pool = self.machine.pool.clone();
+                self.spawn(async move {
+                    match pool.is_emulated(&runtime.name).await {
+                        Ok(emulated) => ticket.answer(reply::Kind::Tried(Tried { emulated })),
+                        Err(fault) => ticket.refuse(Code::FailedPrecondition, fault.to_string()),
+                    }
+                });
+            }
             (Some(_), command::Kind::Open(_) | command::Kind::Grade(_)) => {
                 ticket.refuse(Code::AlreadyExists, format!("episode {id} is already open"));
             }

@@ -37,7 +37,7 @@ pub struct Request<'a> {
 /// Returns the snapshot's id. The sandbox is frozen while it is read, so that no file is torn.
 pub async fn snapshot(request: Request<'_>) -> Result<String, Loss> {
     let Request { started, snapshots, episode_id, index, expire_after, paused } = request;
-    let Started { stage, sandbox, task_digest, opened } = started;
+    let Started { stage, sandbox, task_digest, opened, untrusted } = started;
     let (shell, layer) = match paused {
         Some(shell) => (shell, sandbox.diff().await?),
         None => {
@@ -66,6 +66,7 @@ pub async fn snapshot(request: Request<'_>) -> Result<String, Loss> {
         image_digest: opened.image_digest.clone(),
         origin,
         shell,
+        untrusted: *untrusted,
     };
     Ok(snapshots.save(record, &stage.image, layer, expire_after).await?)
 }

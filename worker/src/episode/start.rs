@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rollfarm_proto::guest::{RestoreShell, request};
 use rollfarm_proto::v1::{Limits, Task};
-use rollfarm_proto::worker::{Open, Opened, open::Source};
+use rollfarm_proto::worker::{Isolation, Open, Opened, open::Source};
 
 use super::Machine;
 use crate::egress::Egress;
@@ -20,6 +20,7 @@ pub struct Started {
     pub sandbox: Sandbox,
     pub task_digest: String,
     pub opened: Opened,
+    pub untrusted: bool,
 }
 
 impl Started {
@@ -30,6 +31,8 @@ impl Started {
 
 pub enum NotStarted {
     NoSuchSnapshot(String),
+    /// Starting from this snapshot would weaken isolation, for this reason.
+    TooWeak(String),
     /// With the refusals of a set-up that wanted the network.
     Fault(Fault, Egress),
 }
@@ -50,12 +53,18 @@ struct Material {
 }
 
 pub async fn start(machine: &Machine, open: Open) -> Result<Started, NotStarted> {
-    let Open { owner, runtime, source, task_digest, seed } = open;
+    let Open { owner, runtime, source, task_digest, seed, isolation } = open;
+    let isolation = isolation.unwrap_or_default();
     let material = match source.ok_or_else(|| Fault::internal("the farm sent no task"))? {
         Source::Task(task) => from_task(machine, task, task_digest).await?,
-        Source::SnapshotId(id) => from_snapshot(machine, id, &owner).await?,
+        Source::SnapshotId(id) => from_snapshot(machine, id, &owner, &isolation).await?,
     };
     let Material { task, task_digest, image, mut opened, shell } = material;
+    // Now, so that no policy works for a verifier that cannot start.
+    if let Some(verifier) = task.verifier.as_ref().filter(|verifier| !verifier.runtime.is_empty()) {
+        opened.emulated = machine.pool.is_emulated(&verifier.runtime).await?;
+        opened.verifier_runtime.clone_from(&verifier.runtime);
+    }
     let stage = Stage {
         pool: machine.pool.clone(),
         store: machine.store.clone(),
@@ -75,8 +84,8 @@ pub async fn start(machine: &Machine, open: Open) -> Result<Started, NotStarted>
         // The state is of the policy's making, so it must not be able to stop a fork from starting.
         tracing::warn!("cannot restore a snapshot's shell: {loss}");
     }
-    opened.emulated = sandbox.emulated();
-    Ok(Started { stage, sandbox, task_digest, opened })
+    opened.emulated |= sandbox.emulated();
+    Ok(Started { stage, sandbox, task_digest, opened, untrusted: isolation.untrusted })
 }
 
 async fn from_task(machine: &Machine, task: Task, task_digest: String) -> Result<Material, Fault> {
@@ -89,9 +98,15 @@ async fn from_task(machine: &Machine, task: Task, task_digest: String) -> Result
     Ok(Material { task, task_digest, image, opened, shell: None })
 }
 
-async fn from_snapshot(machine: &Machine, id: String, owner: &str) -> Result<Material, NotStarted> {
+async fn from_snapshot(
+    machine: &Machine,
+    id: String,
+    owner: &str,
+    isolation: &Isolation,
+) -> Result<Material, NotStarted> {
     let found = machine.snapshots.load(&id, owner).await?;
     let (record, image) = found.ok_or(NotStarted::NoSuchSnapshot(id))?;
+    super::isolation::check(&record, isolation).map_err(NotStarted::TooWeak)?;
     let task_digest = record.origin.task_digest.clone();
     let opened = Opened {
         image: record.image,

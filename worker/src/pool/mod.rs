@@ -154,6 +154,11 @@ impl Pool {
         }
     }
 
+    /// Opens the runtime to find out, so it fails for one that does not work here.
+    pub(crate) async fn is_emulated(&self, runtime: &str) -> Result<bool, Fault> {
+        Ok(self.lane(runtime).await?.abilities.emulated)
+    }
+
     /// A sandbox that nobody has used. Safe to cancel.
     pub async fn take(&self, spec: &Spec) -> Result<Sandbox, Fault> {
         let lane = self.lane(&spec.runtime).await?;

@@ -29,6 +29,9 @@ pub struct Record {
     /// What the guest's `SaveShell` sent.
     #[prost(bytes = "bytes", tag = "6")]
     pub shell: Bytes,
+    /// It was taken of an untrusted episode.
+    #[prost(bool, tag = "7")]
+    pub untrusted: bool,
 }
 
 /// `expires` is in milliseconds of Unix time.

@@ -49,6 +49,8 @@ pub fn columns(rows: &[EpisodeRow]) -> Result<Columns, ArrowError> {
         ("parent_step", integer(rows, |row| row.parent_step.map(i64::from))),
         ("retry_of", text(rows, |row| &row.retry_of)),
         ("runtime", text(rows, |row| &row.runtime)),
+        ("verifier_runtime", text(rows, |row| &row.verifier_runtime)),
+        ("untrusted", flag(rows, |row| row.untrusted)),
         ("emulated", flag(rows, |row| row.emulated)),
         ("image", text(rows, |row| &row.image)),
         ("image_digest", text(rows, |row| &row.image_digest)),

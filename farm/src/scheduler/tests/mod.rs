@@ -26,7 +26,7 @@ fn offer(runtimes: &[&str], max_episodes: usize, max_grades: usize) -> Offer {
 }
 
 fn need(kind: Kind, runtime: Option<&str>) -> Need {
-    Need { kind, runtime: runtime.map(Into::into), snapshot: None }
+    Need { kind, runtime: runtime.map(Into::into), verifier: None, snapshot: None }
 }
 
 fn episode() -> Need {
@@ -67,6 +67,33 @@ fn a_request_that_cannot_be_placed_holds_up_no_other_kind_or_runtime() {
     scheduler.finish(id(2));
     scheduler.join(WorkerId(2), offer(&["b"], 1, 1));
     assert_eq!(decisions(&mut scheduler), [place(3, 1, "a"), place(1, 2, "b")]);
+}
+
+#[test]
+fn an_episode_goes_only_to_a_worker_that_also_has_its_verifiers_runtime() {
+    let mut scheduler = with_worker(offer(&["a"], 9, 1));
+    scheduler.join(WorkerId(2), offer(&["a", "b"], 1, 1));
+    for number in [1, 2] {
+        scheduler
+            .submit(id(number), Need { verifier: Some("b".into()), ..episode() }, START)
+            .unwrap();
+    }
+    scheduler.submit(id(3), episode(), START).unwrap();
+    assert_eq!(decisions(&mut scheduler), [place(1, 2, "a"), place(3, 1, "a")]);
+    scheduler.finish(id(3));
+    scheduler.finish(id(1));
+    assert_eq!(decisions(&mut scheduler), [place(2, 2, "a")]);
+}
+
+#[test]
+fn a_withheld_runtime_gets_no_episode_until_it_is_restored() {
+    let mut scheduler = with_worker(offer(&["a", "b"], 9, 1));
+    scheduler.withhold(WorkerId(1), &"b".into());
+    scheduler.submit(id(1), need(Kind::Episode, Some("b")), START).unwrap();
+    scheduler.submit(id(2), episode(), START).unwrap();
+    assert_eq!(decisions(&mut scheduler), [place(2, 1, "a")]);
+    scheduler.restore(WorkerId(1), &"b".into());
+    assert_eq!(decisions(&mut scheduler), [place(1, 1, "b")]);
 }
 
 #[test]

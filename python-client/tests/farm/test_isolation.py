@@ -1,0 +1,101 @@
+"""Isolation that is asked for is given or refused, and work moves between runtimes unchanged."""
+
+import itertools
+import os
+
+import pytest
+
+import rollfarm
+from harness import RUNTIMES, records
+from harness.rpc import Rpc
+from rollfarm import Task, Verifier
+
+KERNEL = "cat /proc/sys/kernel/random/boot_id"
+
+
+def task(verifier_runtime="", **fields):
+    verifier = Verifier(f"{KERNEL}; test -e done", runtime=verifier_runtime, **fields)
+    return Task("isolated", workdir="/app", verifier=verifier)
+
+
+def rows(server, farm, run):
+    farm.flush()
+    return [row for row in records(server.out, "episodes") if row["run"] == run]
+
+
+def refused(call, *args, **options):
+    with pytest.raises(rollfarm.Refused) as refusal:
+        call(*args, **options)
+    assert refusal.value.code == "FAILED_PRECONDITION"
+    return str(refusal.value)
+
+
+def is_another_kernel(boot_id):
+    with open("/proc/sys/kernel/random/boot_id") as ours:
+        hosts = ours.read()
+    return len(boot_id) == len(hosts) and boot_id != hosts
+
+
+@pytest.fixture
+def no_docker(tmp_path):
+    return {"DOCKER_HOST": f"unix://{tmp_path}/absent.sock"}
+
+
+def test_the_operators_floor_holds_for_episodes_verifiers_snapshots_and_workers(farm, serve):
+    with farm.episode(task("local"), runtime="local") as episode:
+        graded_weakly = episode.snapshot()
+    server = serve(
+        {"farm": {"weakest_runtime": "docker"}, "worker": {"runtimes": ["local", "docker"]}}
+    )
+    strict = server.connect()
+    assert list(server.describe().runtimes) == ["docker"]
+    assert "weakest_runtime" in refused(strict.episode, task(), runtime="local")
+    assert "weakest_runtime" in refused(strict.grade, [(task(), None)], runtime="local")
+    assert "task.verifier.runtime" in refused(strict.episode, task("local"))
+    assert "task.verifier.runtime" in refused(strict.grade, [(task("local"), None)])
+    assert "graded on `local`" in refused(strict.episode, snapshot=graded_weakly)
+    strict.episode(task()).close()
+    assert [row["runtime"] for row in rows(server, strict, "default")] == ["docker"]
+
+    weak = server.start_worker({"worker": {"runtimes": ["local"]}})
+    assert weak.process.wait(60) == 1
+    assert "weakest_runtime" in weak.log()
+
+
+def test_a_runtime_goes_to_the_workers_on_which_it_works(serve, no_docker):
+    server = serve({"worker": {"name": "broken", "runtimes": ["local", "docker"]}}, env=no_docker)
+    farm = server.connect()
+    assert "DOCKER_HOST" in refused(farm.episode, task(), runtime="docker")
+    assert "DOCKER_HOST" in refused(farm.grade, [(task("docker"), None)])
+    assert rows(server, farm, "default") == []
+
+    config = {"worker": {"name": "sound", "runtimes": ["local", "docker"]}}
+    server.start_worker(config, env={"DOCKER_HOST": os.environ.get("DOCKER_HOST")})
+    rpc = Rpc(server)
+    with rpc.channel:
+        rpc.await_metric('rollfarm_workers{state="connected"}', 2)
+    farm.grade([(task(), None)] * 3, runtime="docker")
+    farm.grade([(task("docker"), None)] * 3)
+    ends = [(row["worker"], row["status"]) for row in rows(server, farm, "default")]
+    assert ends == [("sound", "scored")] * 6
+
+
+def test_a_snapshot_passes_through_every_runtime_and_back(server, farm, request):
+    runtimes = request.config.option.runtime or RUNTIMES
+    with farm.episode(task(), runtime="local") as episode:
+        episode.shell("mkdir deep; cd deep; touch 0; ln -s ../log link; export STOPS=local")
+        snapshot = episode.snapshot()
+    for number, runtime in enumerate(runtimes):
+        with farm.episode(snapshot=snapshot, runtime=runtime, run="moved") as episode:
+            step = f"rm {number} && touch {number + 1} ../done && echo {runtime} >> link"
+            result = episode.shell(f"{step} && export STOPS=$STOPS,{runtime}")
+            assert result.exit_code == 0, result.text
+            snapshot = episode.snapshot()
+    with farm.episode(snapshot=snapshot, runtime="local", run="moved") as episode:
+        seen = episode.shell("pwd; echo $STOPS; ls; cat ../log").text.split()
+        stops = ",".join(["local", *runtimes])
+        assert seen == ["/app/deep", stops, str(len(runtimes)), "link", *runtimes]
+        assert episode.verify().reward == 1
+    moved = rows(server, farm, "moved")
+    assert [row["runtime"] for row in moved] == [*runtimes, "local"]
+    assert all(b["parent_id"] == a["episode_id"] for a, b in itertools.pairwise(moved))
