@@ -148,7 +148,7 @@ async def connect(
     kind: type[Channel], url: str | None, token: str | None, runtime: str | None, out: Path | None
 ) -> Farm:
     url = url or os.environ.get("ROLLFARM_URL")
-    token = token or os.environ.get("ROLLFARM_TOKEN")
+    token = text("token", token) if token else os.environ.get("ROLLFARM_TOKEN")
     if url:
         channel = kind(Address(text("url", url).strip(), token))
         described = await _describe(channel)
@@ -156,7 +156,7 @@ async def connect(
             ignored = f"out= is for a private farm; {url} writes to {described.records}"
             warnings.warn(ignored, stacklevel=4)
         return Farm(channel, described.lease_seconds, runtime)
-    private = PrivateFarm(out)
+    private = PrivateFarm(out, runtime)
     try:
         channel = kind(Address(await kind.offload(private.wait_for_url), token))
         return Farm(channel, (await _describe(channel)).lease_seconds, runtime, private)

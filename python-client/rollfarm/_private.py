@@ -10,7 +10,7 @@ import weakref
 
 from rollfarm import _binary
 from rollfarm._errors import Error, Unreachable
-from rollfarm._text import Path
+from rollfarm._text import Path, local_path, text
 
 _START_SECONDS = 300
 _STOP_SECONDS = 300
@@ -20,11 +20,13 @@ _LOG_BYTES = 16 * 1024
 class PrivateFarm:
     """It stops by itself when its stdin closes, so it does not outlive even a SIGKILL."""
 
-    def __init__(self, out: Path | None) -> None:
+    def __init__(self, out: Path | None, runtime: str | None) -> None:
         command = [_binary.find(), "serve", "--private"]
         if out is not None:
-            command.append(f"--out={os.path.abspath(out)}")
+            command.append(f"--out={os.path.abspath(local_path('out', out))}")
         env = {"ROLLFARM_IMAGES_PYTHON": sys.executable, **os.environ}
+        if runtime:
+            env["ROLLFARM_FARM_RUNTIME"] = text("runtime", runtime)
         self._owner = os.getpid()
         # Not a pipe, which would break under the farm just when it has records to finish.
         self._log = tempfile.TemporaryFile()  # noqa: SIM115

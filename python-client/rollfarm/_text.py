@@ -18,6 +18,13 @@ def text(name: str, value: Path) -> str:
     return string if string.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", string)
 
 
+def local_path(name: str, value: Path) -> str:
+    """For a path on this machine, which may hold any bytes but NUL."""
+    if not isinstance(value, str | os.PathLike) or "\0" in (path := os.fsdecode(value)):
+        raise InvalidInput(f"{name} must be a path, not {value!r}")
+    return path
+
+
 def texts(name: str, values: Sequence[Path]) -> list[str]:
     if isinstance(values, str | bytes) or not hasattr(values, "__iter__"):
         raise InvalidInput(f"{name} must be a list of strings, not {values!r}")

@@ -8,6 +8,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::socket::Socket;
 use super::{Listeners, Server};
 use crate::config::Config;
+use crate::isolation::FOR_UNTRUSTED;
 
 pub struct Private {
     server: Server,
@@ -19,7 +20,12 @@ pub struct Private {
 impl Private {
     /// Returns once the worker has joined.
     pub async fn start(config: Config) -> anyhow::Result<Self> {
-        let settings = config.worker.clone();
+        let mut settings = config.worker.clone();
+        if let Some(runtime) = &config.farm.runtime
+            && settings.worker.runtimes.is_empty()
+        {
+            settings.worker.runtimes = starting_with(runtime);
+        }
         let (socket, listener) = Socket::bind(&settings.worker.state_dir)?;
         let server = Server::start(config, Listeners::Unix(listener)).await?;
         let (url, stop, farm) = (socket.url.clone(), CancellationToken::new(), server.farm.clone());
@@ -54,4 +60,13 @@ impl Private {
         self.server.shutdown(stop_worker).await?;
         stopped?.context("the worker failed")
     }
+}
+
+/// All runtimes. A worker tries its first before it joins, and should not start Docker for a client
+/// that wants something else.
+fn starting_with(first: &str) -> Vec<String> {
+    let mut names: Vec<String> = rollfarm_worker::runtime::names().map(Into::into).collect();
+    // Trying a virtual machine would make a disk of an image that the tasks may not use.
+    names.sort_by_key(|name| name != first || name == FOR_UNTRUSTED);
+    names
 }

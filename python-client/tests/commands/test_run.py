@@ -1,9 +1,13 @@
 """`rollfarm run`, as a new user would type it."""
 
+import fcntl
 import json
 import os
 import pty
+import select
 import signal
+import socket
+import struct
 import termios
 from collections import Counter
 from contextlib import suppress
@@ -116,6 +120,22 @@ def test_errors_and_failed_verifiers_are_counted_apart(cli, tmp_path):
     assert "127.0.0.1:1/missing" in text
 
 
+def test_farm_errors_are_counted_apart_and_are_not_failures(cli, serve, tasks):
+    server = serve({"queue": {"wait": "100ms"}}, args=["--no-worker"])
+    result = summary(cli("run", tasks, "--json", env=remote(server)), exit_code=3)
+    assert (result["farm_errors"], result["scored"], result["pass_rate"]) == (3, 0, None)
+    text = cli("run", tasks, env=remote(server)).stdout
+    assert "farm errors       3, not scored" in text
+    assert "queue_timeout" in text
+
+
+def test_a_run_on_local_does_not_call_docker(cli, tasks, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as docker:
+        env = {"DOCKER_HOST": f"tcp://127.0.0.1:{docker.getsockname()[1]}"}
+        assert summary(cli("run", tasks, "--runtime", "local", "--json", env=env))["passed"] == 3
+        assert not select.select([docker], [], [], 0)[0]
+
+
 def test_image_goes_to_tasks_that_name_none(cli, tasks, tmp_path):
     result = summary(cli("run", tasks, "--image", "127.0.0.1:1/missing", "--json"), exit_code=3)
     assert (result["task_errors"], result["pass_rate"]) == (3, None)
@@ -209,7 +229,7 @@ def test_a_farm_that_dies_still_gives_a_summary_and_exits_1(cli, serve, tasks):
 
 def test_a_terminal_gets_a_progress_bar_and_stdout_stays_json(cli, tasks):
     screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 100))
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
     process = cli.start("run", tasks, "--json", stderr=terminal, env={"TERM": "xterm"})
     os.close(terminal)
     shown = b""
