@@ -7,7 +7,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, NoReturn
 
 from rollfarm import _decoding
 from rollfarm import _units as units
@@ -17,7 +17,7 @@ from rollfarm._opening import opening
 from rollfarm._programs import Stream, Terminal, describe_program
 from rollfarm._results import Outcome, Result
 from rollfarm._steps import CHUNK_BYTES, WHOLE_INPUT_BYTES, Steps
-from rollfarm._text import Data, Path, raw, text
+from rollfarm._text import Data, Path, local_path, raw, text
 from rollfarm._transport.channel import Channel, request_id
 from rollfarm.v1 import episode_pb2, farm_pb2
 
@@ -57,6 +57,9 @@ class Episode:
 
     def __repr__(self) -> str:
         return f"<Episode {self.id}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("an Episode cannot be pickled; pass the Farm and a snapshot's id instead")
 
     async def exec(
         self,
@@ -138,6 +141,7 @@ class Episode:
         """Copies what a local folder holds into the folder `path`, with modes and links."""
         from rollfarm import _archive
 
+        local = local_path("local", local)
         request = self._steps.request()
         request.action.upload.path = text("path", path)
         request.action.upload.user = text("user", user)
@@ -149,6 +153,7 @@ class Episode:
         """Copies what the folder `path` holds into a local one, and writes nothing outside it."""
         from rollfarm import _archive
 
+        local = local_path("local", local)
         request = self._steps.request()
         request.action.download.path = text("path", path)
         request.action.download.user = text("user", user)
@@ -275,8 +280,10 @@ def _check_file(seen: episode_pb2.Observation, path: Path) -> None:
         raise file_error(errno.ETIMEDOUT, "the episode's time ran out", os.fspath(path))
     if seen.exit_code or seen.output_truncated:
         number = seen.exit_code if seen.exit_code in errno.errorcode else errno.EIO
-        reason = seen.stderr.decode(errors="replace").strip() or os.strerror(number)
-        raise file_error(number, reason, os.fspath(path))
+        # An OSError prints the path and the number itself.
+        said = seen.stderr.decode(errors="replace").strip().removeprefix("rollfarm: ")
+        reason = said.removeprefix(f"{os.fspath(path)}: ").removesuffix(f" (os error {number})")
+        raise file_error(number, reason or os.strerror(number), os.fspath(path))
 
 
 def _checked(what: str, seen: episode_pb2.Observation) -> episode_pb2.Observation:

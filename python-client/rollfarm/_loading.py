@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from rollfarm import _binary, _decoding
 from rollfarm._errors import InvalidInput, file_error
 from rollfarm._task import Task
-from rollfarm._text import Path
+from rollfarm._text import Path, local_path
 
 
 def load_tasks(path: Path) -> list[Task]:
@@ -15,7 +15,7 @@ def load_tasks(path: Path) -> list[Task]:
 
     `"samples"` gives the bundled tasks, unless that path exists.
     """
-    path = os.fspath(path)
+    path = local_path("path", path)
     command = [_binary.find(), "tasks", "--", path]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode != 0:

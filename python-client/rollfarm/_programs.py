@@ -32,7 +32,8 @@ def describe_program(
         action.cwd = text("cwd", cwd)
     if env:
         action.env.update(text_map("env", env))
-    if user:
+    # Not `if user`, which would take uid 0 for the task's own user.
+    if user is not None and user != "":
         action.user = text("user", user)
 
 

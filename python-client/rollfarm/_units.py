@@ -6,6 +6,7 @@ not mean "no timeout".
 
 import math
 import re
+from contextlib import suppress
 from datetime import timedelta
 from numbers import Real
 
@@ -22,9 +23,9 @@ _SPAN = rf"{_NUMBER}\s*({'|'.join(_SECONDS)})\s*"
 
 def positive(name: str, value: object, wanted: str = "a number above zero") -> float:
     if isinstance(value, float | int | Real) and not isinstance(value, bool):
-        number = float(value)
-        if 0 < number < math.inf:
-            return number
+        with suppress(OverflowError):
+            if 0 < (number := float(value)) < math.inf:
+                return number
     raise InvalidInput(f"{name} must be {wanted}, not {value!r}")
 
 

@@ -71,7 +71,9 @@ def test_a_failing_command_is_a_result(episode):
         (lambda episode: episode.exec([]), "argv"),
         (lambda episode: episode.exec(["sleep", 1]), "argv"),
         (lambda episode: episode.shell("true", timeout=0), "timeout"),
+        (lambda episode: episode.exec(["id"], user=0), "user"),
         (lambda episode: episode.write("a", None), "data"),
+        (lambda episode: episode.download("/tmp", None), "local"),
         (lambda episode: episode.fork(0), "count"),
         (lambda episode: episode.forward(70000), "port"),
     ],
@@ -95,6 +97,7 @@ def test_a_missing_file_is_an_error_of_both_kinds(episode, tmp_path):
     with pytest.raises(rollfarm.FileError) as folder:
         episode.read("/work")
     assert folder.value.errno == errno.EISDIR
+    assert str(folder.value).count("/work") == 1
 
 
 def test_an_ended_episode_carries_its_outcome(episode):
