@@ -13,7 +13,7 @@ use tonic::Status;
 
 use super::action::text;
 use super::{brief, invalid, within_message_limit};
-use crate::config::Config;
+use crate::config::{Config, MIN_MEMORY};
 use crate::episodes::{Farm, Job, Key, Order};
 use crate::isolation::{self, FOR_UNTRUSTED};
 use crate::record::EpisodeRow;
@@ -51,19 +51,13 @@ pub fn open(farm: &Farm, request: OpenEpisodeRequest) -> Result<Order, Status> {
     })
 }
 
-/// Fails only for a runtime that cannot be had. Any other fault is the row's own.
+/// Fails for bad options, or a runtime that cannot be had. A bad task is the row's own fault.
 pub fn grade(farm: &Farm, request: GradeRequest) -> Result<Order, Status> {
     off_thread_if_large(request.encoded_len(), |size| {
         let GradeRequest { request_id, task, answer, options } = request;
         let (mut task, options) = (task.unwrap_or_default(), options.unwrap_or_default());
-        let runtime = runtime(farm, &options)?;
-        let (mut row, checked) = match row(&options) {
-            Ok(row) => (row, within_message_limit(size)),
-            Err(problem) => {
-                (EpisodeRow { run: run(&options), ..EpisodeRow::default() }, Err(problem))
-            }
-        };
-        row.runtime = runtime;
+        let mut row = row(&options).map_err(invalid)?;
+        row.runtime = runtime(farm, &options)?;
         name_task(&mut row, &task);
         // Clients that number their rows from 0 must never be given each other's outcomes.
         let scope = [
@@ -74,7 +68,7 @@ pub fn grade(farm: &Farm, request: GradeRequest) -> Result<Order, Status> {
         ];
         let key = Key::of_request(&request_id, &scope);
         row.verifier_runtime = verifier_runtime(farm, &task, &options)?;
-        let checked = checked.and_then(|()| fill(&mut task, &farm.config));
+        let checked = within_message_limit(size).and_then(|()| fill(&mut task, &farm.config));
         Ok(Order {
             key,
             row,
@@ -101,7 +95,7 @@ fn row(options: &EpisodeOptions) -> Result<EpisodeRow, String> {
             .map_err(|error| format!("options.metadata: it is not JSON: {error}"))?;
     }
     Ok(EpisodeRow {
-        run: run(options),
+        run: if options.run.is_empty() { DEFAULT_RUN.into() } else { options.run.clone() },
         untrusted: options.untrusted,
         seed: options.seed,
         metadata: options.metadata.clone(),
@@ -116,12 +110,6 @@ fn check_run(run: &str) -> Result<(), String> {
         return Err(format!("options.run: {run:?} holds a control character"));
     }
     Ok(())
-}
-
-/// The run to record an episode under, even one that is refused for its run's name.
-fn run(options: &EpisodeOptions) -> String {
-    let usable = !options.run.is_empty() && check_run(&options.run).is_ok();
-    if usable { options.run.clone() } else { DEFAULT_RUN.into() }
 }
 
 /// The digest is of the task as it was sent, so that it is the same on every farm.
@@ -208,6 +196,10 @@ fn limits(
     asked: Limits,
     Config { limits, max_limits: most, .. }: &Config,
 ) -> Result<Limits, String> {
+    if (1..MIN_MEMORY.0).contains(&asked.memory_bytes) {
+        let bytes = asked.memory_bytes;
+        return Err(format!("`limits.memory` is {bytes} bytes, and a sandbox needs {MIN_MEMORY}"));
+    }
     let seconds = |time: Duration| time.as_secs_f64();
     Ok(Limits {
         memory_bytes: limit("memory", ByteSize(asked.memory_bytes), limits.memory, most.memory)?.0,

@@ -1,7 +1,7 @@
 //! `rollfarm serve`: a farm for clients and workers to dial.
 
 use std::io::Write;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
@@ -24,10 +24,10 @@ const PARENT_POLL: Duration = Duration::from_millis(250);
 #[derive(clap::Args)]
 pub struct Args {
     /// Where clients and workers dial in; port 0 takes a free one [default: 127.0.0.1:7440]
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = address)]
     listen: Option<SocketAddr>,
     /// Where /metrics and /healthz are served [default: 127.0.0.1:7441]
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = address)]
     http: Option<SocketAddr>,
     /// The folder for records [default: rollouts]
     #[arg(long, value_name = "DIR")]
@@ -94,6 +94,11 @@ async fn public(config: Config, with_worker: bool) -> anyhow::Result<()> {
         }
     };
     server.shutdown(stop_worker).await.and(result)
+}
+
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let found = text.to_socket_addrs().map_err(|error| format!("expected HOST:PORT: {error}"))?;
+    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the host has no address".into())
 }
 
 fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {

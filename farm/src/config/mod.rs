@@ -20,6 +20,9 @@ pub const MAX_MESSAGE_BYTES: usize = 160 << 20;
 /// Both output streams of a step have to fit in one message.
 const MAX_OUTPUT: ByteSize = ByteSize::mib(64);
 
+/// Docker's own least. With much less a sandbox dies as it is made, which looks like our fault.
+pub const MIN_MEMORY: ByteSize = ByteSize::mib(6);
+
 /// No wait may be longer, so that adding one to the time cannot overflow.
 pub const LONGEST_WAIT: Duration = Duration::from_secs(3650 * 24 * 3600);
 
@@ -173,6 +176,7 @@ impl Config {
         ] {
             ensure!(fits, "`limits.{key}` must be above 0 and at most `max_limits.{key}`");
         }
+        ensure!(limits.memory >= MIN_MEMORY, "`limits.memory` must be at least {MIN_MEMORY}");
         ensure!(most.output <= MAX_OUTPUT, "`max_limits.output` must be at most {MAX_OUTPUT}");
         let (default, weakest) =
             (self.farm.runtime.as_deref(), self.farm.weakest_runtime.as_deref());

@@ -85,6 +85,7 @@ fn a_mistake_in_the_file_is_named_with_its_line() {
         ("[farm]\nlease = \"0s\"", "`farm.lease` must be between"),
         ("[farm]\nweakest_runtime = 'vm'", "`farm.weakest_runtime` is \"vm\"; there is local, "),
         ("[farm]\nruntime = 'local'\nweakest_runtime = 'docker'", "`farm.runtime` is weaker"),
+        ("[limits]\nmemory = 512", "`limits.memory` must be at least 6"),
         ("[limits]\ncpus = nan", "`limits.cpus` must be above 0"),
         ("[limits]\nmemory = \"1TiB\"", "`limits.memory` must be above 0 and at most `max_limits"),
     ] {

@@ -104,9 +104,10 @@ fn check(hello: &Hello) -> Result<(), Status> {
             hello.version
         )));
     }
-    if hello.runtimes.is_empty() || hello.max_episodes == 0 {
+    if hello.runtimes.is_empty() || hello.max_episodes == 0 || hello.max_grades == 0 {
         return Err(Status::failed_precondition(
-            "the worker offers no runtime or no room; check `worker.runtimes` and `worker.max_episodes`",
+            "the worker offers no runtime or no room; check `worker.runtimes`, \
+             `worker.max_episodes` and `worker.max_grades`",
         ));
     }
     Ok(())

@@ -1,5 +1,7 @@
 """The `Grade` stream."""
 
+import pytest
+
 from harness import eventually, records
 from harness.rpc import checked_by, ending, refusal
 from rollfarm.v1 import farm_pb2, task_pb2
@@ -29,13 +31,12 @@ def test_an_invalid_row_is_a_task_error_and_the_rest_are_graded(rpc):
         rpc,
         row("no id", "", task_pb2.Task(), run="mixed"),
         row("greedy", "", greedy, run="mixed"),
-        row("bad run", "true", run="\0"),
         row("good", "true", run="mixed"),
     )
     assert ending(outcomes.pop("good")) == PASSED
     assert [ending(one) for one in outcomes.values()] == [
         ("task_error", "invalid_request", None)
-    ] * 3
+    ] * 2
     assert "max_limits.pids" in outcomes["greedy"].error
     assert sorted(one["status"] for one in recorded(rpc, "mixed")) == [
         "scored",
@@ -43,10 +44,14 @@ def test_an_invalid_row_is_a_task_error_and_the_rest_are_graded(rpc):
     ]
 
 
-def test_a_runtime_that_cannot_be_had_ends_the_stream_after_the_rows_before_it(rpc):
-    call = rpc.Grade(iter([row(0, "sleep 0.3"), row(1, "true", untrusted=True)]))
+@pytest.mark.parametrize(
+    ("options", "code"),
+    [({"untrusted": True}, "FAILED_PRECONDITION"), ({"run": "\0"}, "INVALID_ARGUMENT")],
+)
+def test_options_that_are_refused_end_the_stream_after_the_rows_before(rpc, options, code):
+    call = rpc.Grade(iter([row(code, "sleep 0.3"), row(1, "true", **options)]))
     assert ending(next(call).outcome) == PASSED
-    assert refusal(next, call)[0] == "FAILED_PRECONDITION"
+    assert refusal(next, call)[0] == code
 
 
 def test_a_row_that_is_sent_again_has_one_outcome_and_one_record(rpc):

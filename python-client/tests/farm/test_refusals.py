@@ -65,6 +65,7 @@ def test_a_step_that_the_worker_refuses_leaves_no_gap(rpc, episode_id):
         ({}, "source"),
         ({"task": {}}, "`id`"),
         ({"task": {"id": "t", "limits": {"memory_bytes": 1 << 60}}}, "`max_limits.memory`"),
+        ({"task": {"id": "t", "limits": {"memory_bytes": 512}}}, "`limits.memory` is 512 bytes"),
         ({"task": {"id": "t", "limits": {"output_bytes": 65 << 20}}}, "`max_limits.output`"),
         ({"task": {"id": "t", "limits": {"cpus": math.nan}}}, "`limits.cpus`"),
         ({"task": {"id": "t", "limits": {"time_seconds": -1}}}, "`limits.time_seconds`"),

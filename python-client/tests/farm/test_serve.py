@@ -18,7 +18,7 @@ from harness import eventually, records
 from harness.rpc import checked_by, ending, fetch
 
 LOCAL = {"ROLLFARM_WORKER_RUNTIMES": "local"}
-ANY_PORTS = ["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"]
+ANY_PORTS = ["--listen", "127.0.0.1:0", "--http", "localhost:0"]
 
 
 def greeting(process):
@@ -40,6 +40,7 @@ def test_what_serve_prints_is_all_that_a_client_needs(cli, binary, tmp_path):
     printed = greeting(cli.start("serve", *ANY_PORTS, env=env))
     token = token_file.read_text().strip()
     assert token not in printed
+    assert "runtime  local\n" in printed
     assert stat.S_IMODE(token_file.stat().st_mode) == 0o600
 
     script = "\n".join([*re.findall("export .*", printed), '"$0" exec -- echo ok'])
@@ -72,6 +73,7 @@ def test_a_flag_beats_a_variable_which_beats_the_file(cli, tmp_path):
         ("", {"ROLLFARM_TOKEN": "two words"}, "ROLLFARM_TOKEN is not a token"),
         ("[worker]\nruntimes = ['dokcer']", {}, "dokcer"),
         ("[farm]\nruntime = 'dokcer'", {}, "dokcer"),
+        ("[worker]\nmax_grades = 0", LOCAL, "`worker.max_grades`"),
         (None, {}, "cannot read the config file my.toml"),
     ],
 )
