@@ -3,15 +3,13 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use rollfarm_guest::wire::MAX_SHELL_STATE;
 use rollfarm_proto::guest::{SaveShell, request};
 use rollfarm_proto::worker::Origin;
 
 use super::start::Started;
 use crate::pool::{Loss, Sandbox};
 use crate::snapshot::{Record, Snapshots};
-
-/// It has to fit in one request to a guest.
-const MAX_SHELL_STATE: usize = 8 << 20;
 
 /// Saves the shell, which a frozen sandbox can no longer be asked for, then freezes the sandbox.
 pub async fn freeze(sandbox: &Sandbox) -> Result<Bytes, Loss> {

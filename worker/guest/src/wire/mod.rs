@@ -25,3 +25,6 @@ pub enum Error {
     #[error("the request takes {0} bytes, and the limit is {max}", max = frame::MAX_REQUEST)]
     TooLarge(usize),
 }
+
+/// The most that a shell's saved state may be. It has to fit in one request.
+pub const MAX_SHELL_STATE: usize = 8 << 20;

@@ -13,12 +13,12 @@ use tokio::io::Interest;
 
 use crate::init::Identity;
 use crate::stream::Stream;
+use crate::wire::MAX_SHELL_STATE;
 use crate::{folder, layer};
 
 pub const COMMAND: &str = "command";
 pub const STATE: &str = "state";
 pub const OUTPUTS: [&str; 2] = ["stdout", "stderr"];
-const MAX_STATE: u64 = 4 << 20;
 const MAX_TRIES: u32 = 1000;
 
 pub struct Desk {
@@ -76,10 +76,10 @@ impl Desk {
         Ok([pipe(OUTPUTS[0])?, pipe(OUTPUTS[1])?])
     }
 
-    /// Empty if it is too large to keep.
+    /// One that is too large to keep is cut off just beyond [`MAX_SHELL_STATE`].
     pub fn read_state(&self) -> Vec<u8> {
         let length = self.state.metadata().map_or(0, |file| file.len());
-        let mut state = vec![0; if length > MAX_STATE { 0 } else { length as usize }];
+        let mut state = vec![0; length.min(MAX_SHELL_STATE as u64 + 1) as usize];
         self.state.read_exact_at(&mut state, 0).map_or(Vec::new(), |()| state)
     }
 }

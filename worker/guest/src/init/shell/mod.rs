@@ -26,6 +26,7 @@ use super::family::{Family, Head};
 use super::spawn::not_started;
 use super::watch::{Stop, must_stop};
 use super::{Init, Launch};
+use crate::wire::MAX_SHELL_STATE;
 use crate::wire::frame::Kind;
 use crate::wire::serve::Sink;
 
@@ -117,20 +118,26 @@ impl Shell {
         Some(self.session.try_lock().ok()?.as_ref()?.process.pid)
     }
 
-    fn collect_state(&self) {
-        if let Some(desk) = &*self.desk.borrow() {
-            self.state.borrow_mut().update(&desk.read_state());
-        }
+    /// Takes in what the shell last wrote down, and returns that.
+    fn collect_state(&self) -> Vec<u8> {
+        let written = self.desk.borrow().as_ref().map_or(Vec::new(), |desk| desk.read_state());
+        self.state.borrow_mut().update(&written);
+        written
     }
 
     pub async fn save(&self) -> Bytes {
         if let Ok(mut turn) = self.session.try_lock()
             && let Some(session) = turn.as_mut().filter(|session| session.is_alive())
         {
+            // The exported variables are then safe even if there is no room for the rest.
+            self.collect_state();
             session.write_down().await;
         }
-        self.collect_state();
-        self.state.borrow().to_bytes()
+        match self.collect_state() {
+            // The worker refuses it for its size, where an older state would pass unnoticed.
+            written if written.len() > MAX_SHELL_STATE => written.into(),
+            _ => self.state.borrow().to_bytes(),
+        }
     }
 
     pub fn restore(&self, state: Bytes) {
