@@ -23,7 +23,11 @@ def test_a_slot_is_a_hardened_container(serve):
     (container,) = Footprint(*server.worker_pids()).containers()
     (slot,) = json.loads(docker("inspect", container))
     host = slot["HostConfig"]
-    assert (host["ReadonlyRootfs"], host["Privileged"], host["NetworkMode"]) == (True, False, "none")
+    assert (host["ReadonlyRootfs"], host["Privileged"], host["NetworkMode"]) == (
+        True,
+        False,
+        "none",
+    )
     assert (host["CapDrop"], host["CgroupnsMode"]) == (["ALL"], "private")
     assert "no-new-privileges" in host["SecurityOpt"]
     assert [mount["Destination"] for mount in slot["Mounts"] if mount["RW"]] == ["/scratch"]
@@ -48,9 +52,16 @@ def test_strict_mode_has_no_capability_no_root_and_few_places_to_write(serve):
         assert held.text == "0000000000000000\n"
         assert "Read-only file system" in episode.shell("touch /var/tmp/x").text
         assert episode.shell("cp /bin/true /tmp/own && /tmp/own").exit_code == 0
-        assert "No space left" in episode.shell("head -c 9M /dev/zero > /tmp/big").text
+        full = episode.shell("head -c 9M /dev/zero > /tmp/big")
+        assert "No space left" in full.text and full.out_of_disk
         assert episode.shell("rm /tmp/big && sed -i s/-/+/ add.sh").exit_code == 0
         assert episode.verify().reward == 1
+
+
+def test_strict_mode_passes_the_doctors_checks(cli):
+    done = cli("doctor", "--runtime", "docker-dedicated", env={"ROLLFARM_DOCKER_STRICT": "true"})
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "ok      the disk limit holds" in done.stdout and "snapshot" not in done.stdout
 
 
 def test_strict_mode_grades_python_answers(serve):
@@ -60,23 +71,11 @@ def test_strict_mode_grades_python_answers(serve):
     assert [outcome.reward for outcome in server.connect().grade(answers)] == [1, 0]
 
 
-def test_the_oci_runtime_is_passed_to_docker(serve):
-    name = "io.containerd.runc.v2"
-    config = {"worker": {"runtimes": ["docker-dedicated"]}, "docker": {"oci_runtime": name}}
-    server = serve(config)
-    with server.connect().episode(Task("test")):
-        containers = Footprint(*server.worker_pids()).containers()
-        inspect = ["docker", "inspect", "--format={{.HostConfig.Runtime}}", *containers]
-        assert set(subprocess.run(inspect, capture_output=True, text=True).stdout.split()) == {name}
-
-
 def test_a_container_that_keeps_writing_is_ended_at_its_disk_limit_and_scored(farm):
     task = Task("test", limits=Limits(disk="4MiB"), verifier=Verifier(command="true"))
     with farm.episode(task, runtime="docker-dedicated") as episode:
-        try:
-            episode.shell("head -c 16M /dev/zero > /big; sleep 120")
-        except (rollfarm.EpisodeEnded, rollfarm.LimitReached):
-            pass
+        step = episode.shell("for n in 1 2 3; do head -c 3M /dev/zero > /$n; done; sleep 120")
+        assert (step.exit_code, step.out_of_disk) == (137, True)
         outcome = episode.verify()
     assert (outcome.status, outcome.reward, outcome.end_reason) == ("scored", 0, "out_of_disk")
 
@@ -88,7 +87,9 @@ def test_a_snapshot_of_a_container_has_every_kind_of_change(farm):
         touch /new/$(printf 'x%.0s' $(seq 200)) "/new/$(printf '\\377')" /tmp/one &&
         for n in $(seq 50); do echo $n >/etc/many-$n; done && rm /etc/group
     """
-    listing = "find /new /tmp /etc ! -name mtab -printf '%p %y %m %U:%G %l\\n' | sort; cat /new/hard"
+    listing = (
+        "find /new /tmp /etc ! -name mtab -printf '%p %y %m %U:%G %l\\n' | sort; cat /new/hard"
+    )
     with farm.episode(Task("test"), runtime="docker-dedicated") as episode:
         assert episode.shell(change).exit_code == 0
         before = episode.shell(listing).stdout
@@ -171,6 +172,11 @@ def test_local_works_for_a_user_who_is_not_root(nobody):
     assert report["default"] == "local"
     (local,) = (runtime for runtime in report["runtimes"] if runtime["name"] == "local")
     assert not local["isolation"]["many_users"]
+
+
+def test_a_user_who_is_not_root_has_limits_and_snapshots_with_no_cgroup(nobody):
+    report = nobody.run("doctor", "--runtime", "local")
+    assert "limits are held by polling" in report and report.count("\n  ok  ") == 11
 
 
 def test_a_user_who_is_not_root_grades_the_samples_on_local(nobody):

@@ -68,9 +68,20 @@ pub fn unpack(cwd: &Path, request: &Unpack) -> Result<()> {
         let path = root.join(path);
         named(&path, || match layer::remove(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotADirectory => Ok(()),
+            Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => empty(&path),
             removed => removed,
         })?;
     }
     let folder = fs::create_dir_all(&root).and_then(|()| folder::open(&root));
     archive::unpack(stdin(), &folder.with_context(|| root.display().to_string())?, request)
+}
+
+/// A folder that is mounted on a read-only root cannot be removed, but what is in it can.
+fn empty(path: &Path) -> io::Result<()> {
+    let folder = match folder::enter(CWD, path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        folder => folder?,
+    };
+    let remove = |name: &std::ffi::CString| layer::remove_at(folder.as_fd(), name.as_bytes());
+    folder::names(&folder)?.iter().try_for_each(remove)
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nix::sys::resource::{Resource, UsageWho, getrusage};
 use nix::sys::signal::{Signal, kill};
-use nix::sys::statvfs::statvfs;
+use nix::sys::statvfs::{FsFlags, Statvfs, statvfs};
 use nix::sys::time::TimeValLike;
 use nix::unistd::Pid;
 use rollfarm_proto::guest::{Create, Exit, Usage};
@@ -33,6 +33,8 @@ pub struct Limits {
     oom_kills: Option<OomKills>,
     pub accounts: Option<Accounts>,
     files_on_disk: bool,
+    /// The mounts whose sizes hold the disk limit.
+    sized: Vec<String>,
     over_memory: Notify,
     running: Cell<u32>,
     started: Notify,
@@ -54,6 +56,7 @@ impl Limits {
             oom_kills,
             accounts,
             files_on_disk,
+            sized: sized_mounts(files_on_disk),
             over_memory: Notify::new(),
             running: Cell::default(),
             started: Notify::new(),
@@ -180,6 +183,22 @@ impl Limits {
     }
 }
 
+/// A root in memory, or else the writable folders of a read-only root.
+fn sized_mounts(files_on_disk: bool) -> Vec<String> {
+    if !files_on_disk {
+        return vec!["/".into()];
+    }
+    if !statvfs("/").is_ok_and(|fs| fs.flags().contains(FsFlags::ST_RDONLY)) {
+        return Vec::new();
+    }
+    let mounts = std::fs::read_to_string("/proc/self/mounts").unwrap_or_default();
+    let sized = |line: &str| match line.split(' ').collect::<Vec<_>>()[..] {
+        [_, path, "tmpfs", ..] => Some(path.replace(r"\040", " ")),
+        _ => None,
+    };
+    mounts.lines().filter_map(sized).collect()
+}
+
 /// Quick to read, but counts the pages that forks share once for each of them.
 fn resident(pid: Pid) -> Option<u64> {
     Some(processes::read(pid, "statm")?.split(' ').nth(1)?.parse::<u64>().ok()? * PAGE)
@@ -202,8 +221,8 @@ pub struct Span<'a> {
 impl Span<'_> {
     /// The command's exit, with the limits that were hit meanwhile.
     pub fn exit(self, code: i32) -> Exit {
-        let full = |fs: nix::sys::statvfs::Statvfs| {
-            !fs.flags().contains(nix::sys::statvfs::FsFlags::ST_RDONLY)
+        let full = |fs: Statvfs| {
+            !fs.flags().contains(FsFlags::ST_RDONLY)
                 && fs.blocks_available().saturating_mul(fs.block_size()) < NEARLY_FULL
         };
         Exit {
@@ -211,7 +230,7 @@ impl Span<'_> {
             out_of_memory: self.limits.memory_kills() > self.memory_kills,
             out_of_disk: self.limits.disk_kills.get() > self.disk_kills
                 || code == 128 + Signal::SIGXFSZ as i32
-                || !self.limits.files_on_disk && statvfs("/").is_ok_and(full),
+                || self.limits.sized.iter().any(|path| statvfs(&**path).is_ok_and(full)),
             duration_microseconds: self.since.elapsed().as_micros() as u64,
             ..Exit::default()
         }
