@@ -28,6 +28,12 @@ def test_doctor_finds_that_every_runtime_works_and_leaves_nothing(cli, state_dir
     assert set(state_dir.glob("workers/*")) <= before
 
 
+def test_doctor_checks_a_named_runtime(cli, runtime):
+    done = cli("doctor", "--runtime", runtime)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("\n  ok  ") == 11 and "FAILED" not in done.stdout
+
+
 def test_without_docker_doctor_falls_back_to_local_and_says_what_to_do(cli, no_docker):
     done = cli("doctor", env=no_docker)
     assert done.returncode == 0, done.stderr

@@ -3,13 +3,13 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use rollfarm_worker::doctor::{self, Isolation, Report};
+use rollfarm_worker::doctor::{self, Check, Isolation, Report};
 
 use crate::config::Config;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Try only this runtime
+    /// Try only this runtime, and check its limits, isolation, shell and snapshots
     #[arg(long, value_name = "NAME")]
     runtime: Option<String>,
     /// Print the report as JSON
@@ -22,7 +22,7 @@ pub async fn run(args: Args, config: Config) -> anyhow::Result<ExitCode> {
     if let Some(runtime) = &args.runtime {
         config.worker.runtimes = vec![runtime.clone()];
     }
-    let mut report = doctor::examine(&config).await?;
+    let mut report = doctor::examine(&config, args.runtime.is_some()).await?;
     report.default = report.default.filter(|_| args.runtime.is_none());
     let mut out = io::stdout().lock();
     match args.json {
@@ -43,9 +43,16 @@ fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
             continue;
         };
         let default = if report.default == Some(name) { ", and is the default" } else { "" };
-        writeln!(out, "{name}: works{default}")?;
+        let verdict = if runtime.works { "works" } else { "starts, but fails a check" };
+        writeln!(out, "{name}: {verdict}{default}")?;
         for line in describe(isolation) {
             writeln!(out, "  {line}")?;
+        }
+        for Check { name, error } in &runtime.checks {
+            match error {
+                None => writeln!(out, "  ok      {name}")?,
+                Some(error) => writeln!(out, "  FAILED  {name}\n          {error}")?,
+            }
         }
     }
     Ok(())

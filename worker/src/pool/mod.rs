@@ -219,6 +219,10 @@ impl Pool {
         }
     }
 
+    pub(crate) async fn takes_snapshots(&self, runtime: &str) -> Result<bool, Fault> {
+        Ok(self.lane(runtime).await?.runtime.takes_snapshots())
+    }
+
     /// Ends every sandbox and slot, and removes the worker's folder.
     pub async fn shutdown(&self) {
         let Background { tasks, stopping, .. } = &self.0.background;

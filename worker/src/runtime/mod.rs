@@ -72,6 +72,11 @@ pub(crate) trait Runtime: Send + Sync {
     /// Starts a slot, or fails and leaves nothing outside `order.dir`. It is never cancelled.
     fn start_slot<'a>(&'a self, order: Order<'a>) -> BoxFuture<'a, Result<Started, Fault>>;
 
+    /// If not, its slots refuse to give their changes.
+    fn takes_snapshots(&self) -> bool {
+        true
+    }
+
     /// What an operator should know about its isolation on this machine.
     fn notes(&self) -> Vec<String>;
 

@@ -1,8 +1,12 @@
 //! Tries each runtime by running a sandbox on it, and reports what came of that.
 
+mod checks;
+
 use serde::Serialize;
 
+pub use self::checks::Check;
 use crate::config::Config;
+use crate::fault::Fault;
 use crate::images::Store;
 use crate::pool::{Pool, Proof};
 
@@ -20,6 +24,8 @@ pub struct Finding {
     pub isolation: Option<Isolation>,
     /// What failed, and how to fix it.
     pub error: Option<String>,
+    /// Empty unless they were asked for. A runtime that fails one does not work.
+    pub checks: Vec<Check>,
 }
 
 #[derive(Debug, Serialize)]
@@ -46,19 +52,27 @@ impl From<Proof> for Isolation {
     }
 }
 
-/// Tries the runtimes that `config` offers.
-pub async fn examine(config: &Config) -> anyhow::Result<Report> {
+/// Tries the runtimes that `config` offers, and if `thorough`, runs the checks on those that start.
+pub async fn examine(config: &Config, thorough: bool) -> anyhow::Result<Report> {
     let store = Store::open(&config.worker.state_dir.join("images"), &config.images)?;
-    let pool = Pool::open(config, store).await?;
+    let pool = Pool::open(config, store.clone()).await?;
     let mut report = Report { default: None, runtimes: Vec::new() };
     for (name, may_be_default) in pool.candidates() {
-        let (isolation, error) = match pool.prove(name).await {
-            Ok(proof) => (Some(proof.into()), None),
-            Err(fault) => (None, Some(fault.to_string())),
+        let trial = async {
+            let proof = pool.prove(name).await?;
+            let checks = match thorough {
+                true => checks::run(&pool, &store, name, &config.worker.state_dir).await?,
+                false => Vec::new(),
+            };
+            Ok::<_, Fault>((proof, checks))
         };
-        let works = error.is_none();
+        let (isolation, error, checks) = match trial.await {
+            Ok((proof, checks)) => (Some(proof.into()), None, checks),
+            Err(fault) => (None, Some(fault.to_string()), Vec::new()),
+        };
+        let works = error.is_none() && checks.iter().all(|check| check.error.is_none());
         report.default = report.default.or((works && may_be_default).then_some(name));
-        report.runtimes.push(Finding { name, works, isolation, error });
+        report.runtimes.push(Finding { name, works, isolation, error, checks });
     }
     pool.shutdown().await;
     Ok(report)
