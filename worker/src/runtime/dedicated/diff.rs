@@ -16,6 +16,7 @@ use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tar::{Archive, Builder, Entry, EntryType, Header};
 use tokio_util::io::{ReaderStream, StreamReader, SyncIoBridge};
 
+use super::oci::{FILESTORE, WRITE_THROUGH};
 use crate::runtime::Loss;
 use crate::runtime::engine::Container;
 
@@ -38,6 +39,10 @@ pub fn changes(
         let changes = container.docker.container_changes(&container.name).await?;
         let changes = changes.into_iter().flatten().map(|change| (change.path.into(), change.kind));
         let changes: Changes = changes.filter(|(path, _): &(PathBuf, _)| !bound(path)).collect();
+        anyhow::ensure!(
+            !changes.keys().any(|path| path.to_string_lossy().starts_with(FILESTORE)),
+            "runsc hides them; give it the option {WRITE_THROUGH}"
+        );
         let out = BufWriter::with_capacity(BUFFER, SyncIoBridge::new(writer));
         tokio::task::spawn_blocking(move || write_layer(&container, &changes, out)).await?
     });

@@ -2,6 +2,7 @@
 
 mod diff;
 mod disk;
+mod oci;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use futures::stream::{self, BoxStream, StreamExt};
 use rollfarm_proto::guest;
 
 use self::disk::{DiskWatch, Gauge};
+use self::oci::OciRuntime;
 use super::engine::{self, Container, Engine, Plan};
 use super::{Abilities, Greeting, Kind, Loss, Machine, Order, Runtime, Slot, Spec, Started};
 use crate::fault::Fault;
@@ -55,6 +57,7 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Dedicated {
     engine: Engine,
+    oci: OciRuntime,
     guest: PathBuf,
     gauge: Arc<Gauge>,
 }
@@ -67,15 +70,7 @@ async fn open(machine: Arc<Machine>) -> anyhow::Result<Box<dyn Runtime>> {
         "Docker cannot limit memory, pids and CPU; rootless Docker needs cgroup v2 and \
          `Delegate=cpu memory pids` in a drop-in for user@.service"
     );
-    let oci_runtime = &engine.config().oci_runtime;
-    // A name with dots is a containerd shim, which Docker finds without being told of it.
-    ensure!(
-        oci_runtime.is_empty()
-            || oci_runtime.contains('.')
-            || info.runtimes.as_ref().is_some_and(|known| known.contains_key(oci_runtime)),
-        "Docker has no OCI runtime {oci_runtime:?}; add it to its daemon.json, or change \
-         docker.oci_runtime"
-    );
+    let oci = OciRuntime::find(info, &engine.config().oci_runtime, !engine.config().strict)?;
     let guest = engine.machine.home.guest_file().context("cannot write the guest to a file")?;
     if engine.has("selinux") {
         let label = b"system_u:object_r:container_file_t:s0";
@@ -83,7 +78,7 @@ async fn open(machine: Arc<Machine>) -> anyhow::Result<Box<dyn Runtime>> {
             .context("cannot give the guest an SELinux label that containers may run")?;
     }
     let gauge = Arc::new(Gauge::new(info.docker_root_dir.clone().unwrap_or_default().into()));
-    Ok(Box::new(Dedicated { engine, guest, gauge }))
+    Ok(Box::new(Dedicated { engine, oci, guest, gauge }))
 }
 
 impl Runtime for Dedicated {
@@ -97,6 +92,10 @@ impl Runtime for Dedicated {
 
     fn start_slot<'a>(&'a self, order: Order<'a>) -> BoxFuture<'a, Result<Started, Fault>> {
         Box::pin(self.start(order))
+    }
+
+    fn takes_snapshots(&self) -> bool {
+        !self.strict()
     }
 
     fn notes(&self) -> Vec<String> {
@@ -171,12 +170,13 @@ impl Dedicated {
         plan.host.runtime =
             Some(self.engine.config().oci_runtime.clone()).filter(|r| !r.is_empty());
 
-        let memory = i64::try_from(limits.memory_bytes).unwrap_or(i64::MAX);
+        let (memory, pids) =
+            self.oci.outer_limits(limits.memory_bytes, limits.pids.max(MIN_PIDS).into());
+        let memory = i64::try_from(memory).unwrap_or(i64::MAX);
         plan.host.memory = Some(memory);
         plan.host.memory_swap = (info.swap_limit == Some(true)).then_some(memory);
         plan.host.shm_size = Some(memory / 2);
-        // One more, for the guest.
-        plan.host.pids_limit = Some(i64::from(limits.pids.max(MIN_PIDS)) + 1);
+        plan.host.pids_limit = Some(pids as i64);
         let cpus = limits.cpus.min(info.ncpu.unwrap_or(1) as f64).max(MIN_CPUS);
         plan.host.nano_cpus = Some((cpus * 1e9) as i64);
 
