@@ -37,7 +37,8 @@ CASES = {
         "/usr/share/moved/templates",
     ),
     "run_compiled_in_tmp": (
-        "echo 'int puts(const char*); int main() { puts(\"built\"); }' | gcc -xc - -o /tmp/a && /tmp/a",
+        "echo 'int puts(const char*); int main() { puts(\"built\"); }' | gcc -xc - -o /tmp/a"
+        " && /tmp/a",
         "built",
     ),
     "standard_devices": (

@@ -136,6 +136,13 @@ def test_services_outlast_the_time_limit_if_the_verifier_needs_them(farm, runtim
     assert with_enough_time(attempt) == ("scored", 1, "time_limit")
 
 
+TAKES_EVERY_PID = """
+import os, time
+while os.fork(): pass
+while True:
+    try: os.fork()
+    except OSError: time.sleep(0.2)
+"""
 WRECKS = {
     "kills_everything": "kill -9 1; kill -STOP 1; kill -9 -1",
     "deletes_everything": "rm -rf /bin /lib /lib64 /usr/bin /etc /tmp /app /dev/* /dev/shm",
@@ -145,7 +152,7 @@ WRECKS = {
     "fills_the_disk": "cat /dev/zero > /big",
     "fills_shared_memory": "for n in 1 2 3 4; do head -c 100M /dev/zero > /dev/shm/$n; done",
     "leaves_a_fork_bomb": "f() { f | f & }; f 2>/dev/null",
-    "uses_up_its_pids": "python3 -c 'import os, time\nwhile True:\n try: os.fork()\n except OSError: time.sleep(0.1)' & sleep 1",
+    "uses_up_its_pids": f"python3 -c '{TAKES_EVERY_PID}'",
     "starves_the_guest": "prlimit --pid 1 --nofile=0:0 --as=0:0; renice 19 1",
 }
 

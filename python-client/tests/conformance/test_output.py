@@ -3,6 +3,7 @@
 import hashlib
 import random
 import re
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -69,7 +70,11 @@ def test_much_output_takes_little_memory_anywhere(serve, runtime):
 
     server = serve({"worker": {"runtimes": [runtime]}})
     with server.connect(runtime=runtime) as farm, farm.episode(Task(id="yes")) as episode:
+        tracemalloc.start()
         result = episode.shell("yes | head -c 256M")
+        in_the_client = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert in_the_client < 64 * MIB
         assert result.output_truncated and len(result.stdout) == 8 * MIB
         assert episode.close().peak_memory_bytes < 128 * MIB
     assert max(map(peak, [server.pid, *server.worker_pids()])) < 192 * MIB

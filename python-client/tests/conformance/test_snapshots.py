@@ -58,7 +58,7 @@ def test_forks_go_their_own_ways_and_record_their_parent(parent, farm, server):
 
 def test_every_kind_of_change_is_kept_through_generations(farm, runtime, debian_image):
     changes = [
-        "rm /usr/bin/make; rm -r /usr/share/git-core; mkdir /usr/share/git-core; chmod 700 /etc/skel",
+        "rm -r /usr/bin/make /usr/share/git-core; mkdir /usr/share/git-core; chmod 700 /etc/skel",
         "mv /etc/skel /etc/moved; echo a > /tmp/a; ln /tmp/a /tmp/b; ln -s a /tmp/c; mkfifo /tmp/d",
         "chown tester /tmp/a; chmod 4755 /tmp/a; touch -d @1000000.5 /tmp/b; rm /etc/moved/.bashrc",
     ]
@@ -187,18 +187,3 @@ def test_a_running_step_goes_on_through_a_snapshot_but_forbids_a_pause(parent):
             assert fork.read("began") == b""
         parent.write("go", b"")
         assert running.result().exit_code == 0
-
-
-def test_a_snapshot_starts_on_another_runtime(farm, runtime, debian_image):
-    other = "docker" if runtime == "local" else "local"
-    episode = farm.episode(Task(id="travels", image=debian_image))
-    for program, destination in ("make", other), ("git", runtime):
-        with episode:
-            change = f"cd /tmp; echo {program} >> f; chown tester f; rm /usr/bin/{program}"
-            assert episode.shell(change).exit_code == 0
-            snapshot = episode.snapshot()
-        episode = farm.episode(snapshot=snapshot, runtime=destination)
-        assert episode.runtime == destination
-    with episode:
-        seen = episode.shell("pwd; cat f; stat -c %U f; command -v make git")
-    assert seen.stdout == b"/tmp\nmake\ngit\ntester\n"

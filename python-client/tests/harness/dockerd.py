@@ -36,11 +36,12 @@ class Dockerd:
             **dict.fromkeys(["iptables", "ip-forward", "ip-masq", "userland-proxy"], False),
             "runtimes": runtimes,
         }
-        (self.folder / "daemon.json").write_text(json.dumps(config))
-        apart = "unshare --net --pid --kill-child --mount-proc --propagation=slave".split()
+        config_file = self.folder / "daemon.json"
+        config_file.write_text(json.dumps(config))
+        apart = ["--net", "--pid", "--kill-child", "--mount-proc", "--propagation=slave"]
         with open(self.folder / "log", "wb") as log:
             self.process = subprocess.Popen(
-                [*apart, "sh", "-c", START, "sh", f"--config-file={self.folder}/daemon.json"],
+                ["unshare", *apart, "sh", "-c", START, "sh", f"--config-file={config_file}"],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
