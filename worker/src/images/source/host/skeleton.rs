@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 
 use tar::EntryType;
 
-const FOLDERS: [(&str, u32); 22] = [
-    ("/app", 0o755),
+const FOLDERS: [(&str, u32); 21] = [
     ("/dev", 0o755),
     ("/etc/profile.d", 0o755),
     ("/etc/skel", 0o755),
