@@ -6,7 +6,9 @@ use std::io::{self, BufWriter, Seek, Write};
 use std::path::PathBuf;
 
 use bollard::Docker;
-use bollard::query_parameters::{ImportImageOptions, RemoveImageOptions, TagImageOptions};
+use bollard::query_parameters::{
+    ImportImageOptions, PruneImagesOptions, RemoveImageOptions, TagImageOptions,
+};
 use futures::TryStreamExt;
 use rollfarm_guest::layer;
 use serde_json::json;
@@ -26,6 +28,8 @@ use crate::fault::Fault;
 const REPOSITORY: &str = "rollfarm-image";
 /// On every image that a store has loaded or built. The value is the store's folder.
 pub const LABEL: &str = "rollfarm.store";
+/// Pinned while a build runs, since its images have no name yet.
+pub const BUILDING: &str = "building";
 
 impl Store {
     /// The name of a Docker image with the same layers. Grafts are the caller's to bind.
@@ -181,8 +185,11 @@ impl Store {
             Ok((noted, are_all_idle, Some(lock)))
         });
         let (unwanted, mut is_done, _lock) = unwanted.await?;
+        if unwanted.is_empty() {
+            return Ok(is_done);
+        }
+        let docker = daemon::connect().await.map_err(Fault::internal)?;
         for digest in unwanted {
-            let docker = daemon::connect().await.map_err(Fault::internal)?;
             let name = self.docker_name(&digest);
             match docker.remove_image(&name, None::<RemoveImageOptions>, None).await {
                 Err(error) if !daemon::is_not_found(&error) => {
@@ -192,7 +199,21 @@ impl Store {
                 _ => drop(remove_file(&self.notes().join(digest)).map_err(|e| self.disk_fault(e))?),
             }
         }
-        Ok(is_done)
+        self.prune(&docker).await.map(|()| is_done)
+    }
+
+    /// Removes the nameless images that early stages and failed builds leave on top of ours, which
+    /// would keep ours in Docker for good. While a build runs, that is left to the next eviction.
+    async fn prune(&self, docker: &Docker) -> Result<(), Fault> {
+        let lock = self.0.claims.empty_lock().map_err(|error| self.disk_fault(error))?;
+        if lock.try_add(BUILDING).map_err(|error| self.disk_fault(error))? {
+            let filters = [("label".into(), vec![format!("{LABEL}={}", self.0.dir.display())])];
+            let options = PruneImagesOptions { filters: Some(filters.into()) };
+            if let Err(error) = docker.prune_images(Some(options)).await {
+                tracing::debug!("Docker keeps what builds have left: {error}");
+            }
+        }
+        Ok(())
     }
 
     /// Written before Docker gets the image, so that a crash cannot leave one unaccounted for.

@@ -20,7 +20,7 @@ use crate::daemon;
 use crate::fault::Fault;
 use crate::images::catalog::Source;
 use crate::images::claims::Pin;
-use crate::images::export::LABEL;
+use crate::images::export::{BUILDING, LABEL};
 use crate::images::image::{self, Parts};
 use crate::images::{Image, Layer, Store, blocking};
 
@@ -122,6 +122,7 @@ impl Job<'_> {
         let (file, id_file) = (scratch.path.join("Dockerfile"), scratch.path.join("id"));
         std::fs::write(&file, text).map_err(|error| store.disk_fault(error))?;
 
+        let _building = store.on_disk(|store| store.0.claims.pin(BUILDING)).await?;
         let turn = store.0.builds.acquire().await;
         let mut log = Vec::new();
         let ran = self.follow(self.command(store, &file, &id_file), &mut log);
