@@ -1,4 +1,4 @@
-//! Small tasks that come with the program, and need only `python3` and `sh` on the machine.
+//! Small tasks that come with the program, and need at most `python3` and `sh` on the machine.
 
 use std::path::Path;
 
@@ -6,10 +6,18 @@ use rollfarm_proto::v1::verifier::Check;
 use rollfarm_proto::v1::{CommandCheck, File, Solution, Task, Verifier, file::Kind};
 
 const IMAGE: &str = "host";
+/// A Python from pyenv, uv or conda is no part of that image.
+const PYTHONS: [&str; 3] = ["/usr/local/bin/python3", "/usr/bin/python3", "/bin/python3"];
 
+/// Those that this machine can run.
 pub fn samples() -> Vec<Task> {
-    let rows = super::parse_rows(Path::new("samples"), include_str!("samples.jsonl"));
-    let mut tasks = rows.expect("a test reads the bundled rows");
+    let mut tasks = Vec::new();
+    if PYTHONS.iter().any(|path| Path::new(path).exists()) {
+        let rows = super::parse_rows(Path::new("samples"), include_str!("samples.jsonl"));
+        tasks = rows.expect("a test reads the bundled rows");
+    } else {
+        eprintln!("rollfarm: there is no /usr/bin/python3, so the Python samples are left out");
+    }
     tasks.extend([
         repair(
             "samples/fix-add",
