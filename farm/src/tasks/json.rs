@@ -12,6 +12,7 @@ use super::Error;
 
 /// The most that a file may hold once it is uncompressed.
 const MAX_FILE_BYTES: u64 = 16 << 30;
+const MAX_QUOTED: usize = 80;
 const BOM: char = '\u{feff}';
 
 /// Reads a text file, compressed with gzip or not.
@@ -57,6 +58,12 @@ pub fn newlines(bytes: &[u8]) -> usize {
     bytes.iter().filter(|&&byte| byte == b'\n').count()
 }
 
+/// As much of a line as an error should quote.
+pub fn start_of(text: &str) -> String {
+    let line = text.trim_start().split(['\n', '\r']).next().unwrap_or_default();
+    line.trim_end().chars().take(MAX_QUOTED).collect()
+}
+
 /// Calls `each` with every row and the line that it starts on.
 pub fn each_row(
     path: &Path,
@@ -91,6 +98,10 @@ pub fn each_row(
                     line,
                     format_args!("a row is a JSON object, not {found}"),
                 ));
+            }
+            Some(Err(_)) if !start.starts_with('{') => {
+                let message = format!("a row is a JSON object, not `{}`", start_of(start));
+                return Err(Error::at(path, line, message));
             }
             Some(Err(error)) => return Err(Error::at(path, line, syntax(&error, line))),
         }

@@ -77,6 +77,7 @@ fn a_bad_row_is_reported_with_its_file_line_and_field() {
         (r#"{"title": "x"}"#.into(), "its fields are: `title`"),
         (r#"{"task_id": "b", "#.into(), "not valid JSON"),
         ("7".into(), "not a number"),
+        ("```json".into(), "a row is a JSON object, not ````json`"),
     ] {
         let error = with_file(format!("{good}\n\n{row}\n"), load).unwrap_err();
         assert!(error.starts_with("set.jsonl, line 3: ") && error.contains(expected), "{error}");

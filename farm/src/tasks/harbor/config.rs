@@ -1,9 +1,10 @@
 //! Harbor's `task.toml`, as of its schema 1.4. A key that is not listed here is refused.
 
 use std::collections::BTreeMap;
+use std::str::FromStr;
 
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde::de::{Error, IgnoredAny};
+use serde::{Deserialize, Deserializer};
 
 pub type Env = BTreeMap<String, String>;
 
@@ -64,6 +65,7 @@ pub enum Mask {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Agent {
+    #[serde(deserialize_with = "number")]
     pub timeout_sec: f64,
     pub user: Option<User>,
     pub network_mode: Option<NetworkMode>,
@@ -73,6 +75,7 @@ pub struct Agent {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Verifier {
+    #[serde(deserialize_with = "number")]
     pub timeout_sec: f64,
     pub user: Option<User>,
     pub network_mode: Option<NetworkMode>,
@@ -87,15 +90,20 @@ pub struct Verifier {
 #[serde(default, deny_unknown_fields)]
 pub struct Environment {
     pub docker_image: String,
+    #[serde(deserialize_with = "number")]
     pub build_timeout_sec: f64,
     pub workdir: String,
     pub env: Env,
+    #[serde(deserialize_with = "number")]
     pub cpus: f64,
+    #[serde(deserialize_with = "number")]
     pub memory_mb: u32,
+    #[serde(deserialize_with = "number")]
     pub storage_mb: u32,
     pub network_mode: Option<NetworkMode>,
     pub allowed_hosts: Option<Vec<String>>,
     pub os: Option<String>,
+    #[serde(deserialize_with = "number")]
     pub gpus: u32,
     pub tpu: Option<IgnoredAny>,
     pub mcp_servers: Vec<IgnoredAny>,
@@ -157,4 +165,16 @@ pub struct ArtifactTable {
     /// Where Harbor keeps its own copy. The verifier finds the artifact at `source`.
     #[serde(default, rename = "destination")]
     _destination: IgnoredAny,
+}
+
+/// Harbor also takes `"900"` for 900, and `2048.0` for 2048.
+fn number<'de, D: Deserializer<'de>, T: FromStr>(deserializer: D) -> Result<T, D::Error> {
+    let text = match toml::Value::deserialize(deserializer)? {
+        toml::Value::String(text) => text,
+        toml::Value::Integer(number) => number.to_string(),
+        toml::Value::Float(number) => number.to_string(),
+        _ => String::new(),
+    };
+    let expected = if "0.5".parse::<T>().is_ok() { "a number" } else { "a whole number from 0" };
+    text.trim().parse().map_err(|_| D::Error::custom(format!("expected {expected}")))
 }

@@ -126,7 +126,7 @@ fn parse(path: &Path, text: &str) -> Result<Config, Error> {
         let before = error.span().and_then(|span| text.as_bytes().get(..span.start));
         let Some(before) = before else { return Error::new(path, error.message()) };
         let line = json::newlines(before);
-        let source = text.lines().nth(line).unwrap_or_default().trim();
+        let source = json::start_of(text.lines().nth(line).unwrap_or_default());
         Error::at(path, line + 1, format_args!("`{source}`: {}", error.message().trim()))
     })
 }

@@ -47,9 +47,9 @@ fn limits_timeouts_users_and_variables_carry_over() {
         agent = { timeout_sec = 90, user = 1000 }
         verifier = { timeout_sec = 30.5, user = "tester", env = { A = "${ROLLFARM_UNSET:-x}" } }
         [environment]
-        cpus = 2
+        cpus = "2"
         memory = "1.5G"
-        storage_mb = 10240
+        storage_mb = 10240.0
         gpus = 0
         allow_internet = false
         workdir = "/srv"
@@ -123,6 +123,8 @@ fn what_is_not_supported_is_refused_by_name() {
         ("task.toml", "schema_version = '2.0'", "`schema_version`"),
         ("task.toml", "[agent]\n\ntimeout = 3", "line 3: `timeout = 3`: unknown field `timeout`"),
         ("task.toml", "[agent]\ntimeout_sec = 'x'", "line 2: `timeout_sec = 'x'`"),
+        ("task.toml", "environment.memory_mb = -1", "expected a whole number"),
+        ("task.toml", "[agent]\rtimeout_sec = 1\r", "line 1: `[agent]`: carriage return"),
         ("task.toml", "environment.memory = '2 gigs'", "`environment.memory`"),
         ("task.toml", "environment.allowed_hosts = ['a.test']", "needs `network_mode"),
         (
