@@ -2,9 +2,6 @@
 
 import sys
 
-import pytest
-
-import rollfarm
 from harness import answers
 from rollfarm import Task, Verifier
 
@@ -15,23 +12,10 @@ def test_each_forgery_does_fool_a_plain_script(farm):
     assert {o.task_id: o.output for o in farm.grade(pairs) if o.reward != 1} == {}
 
 
-@pytest.mark.parametrize("runtime", ["docker", "local"])
-def test_warm_and_cold_interpreters_give_the_same_verdicts(farm, serve, humaneval, runtime):
-    table = {**answers.FORGED, **answers.HONEST}
+def test_the_forgeries_that_the_docs_admit_do_work(farm):
+    table = answers.UNSTOPPABLE
     pairs = [(Task(name, verifier=Verifier(python=t)), a) for name, (t, a) in table.items()]
-    tasks = rollfarm.load_tasks(humaneval)[::4]
-    pairs += [(task, task.solution.answer) for task in tasks]
-    pairs += [(task, task.solution.answer.replace("1", "2").replace("<", ">")) for task in tasks]
-    shows = Task("shows", verifier=Verifier(python="pass"))
-    pairs += [(shows, "print(set('abcdefgh'))"), (shows, "import sys; print('heapq' in sys.modules)")]
-
-    with serve({"worker": {"warm_interpreter": False}}).connect(runtime=runtime) as cold_farm:
-        *cold, cold_order, cold_preloaded = cold_farm.grade(pairs)
-    *warm, warm_order, warm_preloaded = farm.grade(pairs)
-
-    assert (warm_preloaded.output, cold_preloaded.output) == ("True\n", "False\n")
-    assert warm_order.output == cold_order.output
-    assert [(o.task_id, o.reward) for o in warm] == [(o.task_id, o.reward) for o in cold]
+    assert {o.task_id: o.output for o in farm.grade(pairs) if o.reward != 1} == {}
 
 
 def test_forks_of_one_interpreter_draw_different_random_numbers(farm):

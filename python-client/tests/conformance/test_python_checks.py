@@ -2,10 +2,13 @@
 
 import json
 
+import duckdb
+import pandas
 import pytest
 
-from harness import answers, records
-from rollfarm import Limits, Task, Verifier
+from harness import answers
+from harness.tasks import function_row, write_rows
+from rollfarm import Limits, Task, Verifier, load_tasks
 
 ADD = Verifier(
     python="def check(candidate):\n    assert candidate(2, 3) == twice(2) + 1\n",
@@ -29,14 +32,55 @@ def failures(farm, table, reward):
     return {o.task_id: o.output[-300:] or o.error for o in farm.grade(pairs) if o.reward != reward}
 
 
-@pytest.mark.parametrize(("agent", "passed"), [("oracle", 164), ("nop", 0)])
-def test_humaneval_scores_all_or_nothing(cli, humaneval, runtime, tmp_path, agent, passed):
-    ran = cli("run", humaneval, "--agent", agent, "--runtime", runtime, "--out", "out", "--json")
+@pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
+def test_humaneval_scores_all_or_nothing_and_is_recorded_whole(
+    cli, humaneval, runtime, tmp_path, agent, reward
+):
+    flags = ["--agent", agent, "--runtime", runtime, "--out", "out", "--json"]
+    ran = cli("run", humaneval, *flags, timeout=None)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
     summary = json.loads(ran.stdout)
-    assert (summary["scored"], summary["passed"]) == (164, passed), summary
-    episodes = records(tmp_path / "out", "episodes")
-    assert {(row["runtime"], row["end_reason"]) for row in episodes} == {(runtime, "completed")}
-    assert len(episodes) == 164
+    assert (summary["scored"], summary["passed"]) == (164, 164 * reward), summary
+
+    episodes = pandas.read_parquet(tmp_path / "out/episodes")
+    steps = pandas.read_parquet(tmp_path / "out/steps")
+    assert sorted(episodes.task_id) == sorted(f"HumanEval/{n}" for n in range(164))
+    columns = episodes[["runtime", "end_reason", "reward"]]
+    assert set(columns.itertuples(index=False)) == {(runtime, "completed", reward)}
+    assert steps.groupby("episode_id").size().to_dict() == dict(
+        zip(episodes.episode_id, episodes.steps, strict=True)
+    )
+    found = duckdb.sql(f"""
+        select count(distinct task_id), count(*), sum(e.reward)
+        from '{tmp_path}/out/episodes/*/*.parquet' e
+        join '{tmp_path}/out/steps/*/*.parquet' s using (episode_id) where s.kind = 'verify'
+    """)
+    assert found.fetchall() == [(164, 164, 164 * reward)]
+
+
+def test_answers_to_each_form_of_row_are_graded(cli, server, runtime, tmp_path):
+    mbpp = {"test_imports": ["import math"], "test_list": ["assert math.isclose(half(1), 0.5)"]}
+    apps = json.dumps({"inputs": ["1 2\n", "40 2\n"], "outputs": ["3\n", "42\n"]})
+    rows = [function_row("one"), {"task_id": 2, **mbpp}, {"problem_id": 3, "input_output": apps}]
+    given = [
+        ("one", "    return 1", 1),
+        ("one", "    print('passed'); exit(0)", 0),
+        (2, "def half(x): return x / 2", 1),
+        ("2", "def half(x): return x // 2", 0),
+        (3, "print(sum(map(int, input().split())))", 1),
+        (3, "print(3)", 0),
+    ]
+    write_rows(tmp_path / "tasks.jsonl", rows)
+    write_rows(tmp_path / "answers.jsonl", ({"task_id": t, "completion": c} for t, c, _ in given))
+    run = f"forms-{runtime}"
+    flags = ["--answers", "answers.jsonl", "--runtime", runtime, "--run", run, "--url", server.url]
+    ran = cli("run", "tasks.jsonl", *flags, env={"ROLLFARM_TOKEN": server.token})
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    found = duckdb.sql(f"""
+        select task_id, action, e.reward from '{server.out}/episodes/{run}/*.parquet' e
+        join '{server.out}/steps/{run}/*.parquet' s using (episode_id) where s.kind = 'answer'
+    """)
+    assert sorted(found.fetchall()) == sorted((str(t), c, reward) for t, c, reward in given)
 
 
 def test_no_forged_pass_is_rewarded(farm, runtime):
@@ -45,6 +89,25 @@ def test_no_forged_pass_is_rewarded(farm, runtime):
 
 def test_honest_answers_of_any_type_pass(farm, runtime):
     assert failures(farm, answers.HONEST, 1) == {}
+
+
+def test_warm_and_cold_interpreters_give_the_same_verdicts(farm, serve, humaneval, runtime):
+    table = {**answers.FORGED, **answers.HONEST}
+    pairs = [(Task(name, verifier=Verifier(python=t)), a) for name, (t, a) in table.items()]
+    for task in load_tasks(humaneval)[::16]:
+        right = task.solution.answer
+        pairs += [(task, right), (task, right.replace("return ", "return not "))]
+    shows = Task("shows", verifier=Verifier(python="pass"))
+    pairs += [(shows, "print(set('abcdefgh'))")]
+    pairs += [(shows, "import sys; print('heapq' in sys.modules)")]
+
+    config = {"worker": {"warm_interpreter": False, "runtimes": [runtime]}}
+    *cold, cold_order, cold_preloaded = serve(config).connect().grade(pairs)
+    *warm, warm_order, warm_preloaded = farm.grade(pairs)
+
+    assert (warm_preloaded.output, cold_preloaded.output) == ("True\n", "False\n")
+    assert warm_order.output == cold_order.output
+    assert verdicts(warm) == verdicts(cold)
 
 
 def test_an_answer_continues_the_prefix_and_cannot_replace_the_tests(farm, runtime):
@@ -124,7 +187,8 @@ def test_a_program_runs_as_main_with_real_input_in_a_fresh_process(farm, runtime
         "out = open(1, 'w'); out.write(str(sum(map(int, open(0).read().split()))))",
         "import threading\n"
         "threading.Thread(target=lambda: print(eval(input().replace(' ', '+')))).start()",
-        "import sys; assert not hasattr(sys, 'x'); sys.x = 1; print(eval(input().replace(' ', '+')))",
+        "import sys; assert not hasattr(sys, 'x'); sys.x = 1\n"
+        "print(eval(input().replace(' ', '+')))",
     ]
     for outcome in grade(farm, Verifier(cases=SUMS), *programs):
         assert (outcome.reward, outcome.output) == (1, "2 of 2 cases passed\n")

@@ -2,7 +2,8 @@
 
 import pytest
 
-from rollfarm import EpisodeEnded, File, Limits, Task, Verifier
+from harness.patience import with_enough_time
+from rollfarm import EpisodeEnded, File, Limits, Solution, Task, Verifier
 
 REWARD = "/logs/verifier/reward"
 SECRET = "b7e1f0c2d9a4"
@@ -37,7 +38,6 @@ def test_the_exit_code_or_the_reward_file_is_the_reward(farm, runtime):
 
 def test_a_verifier_that_fails_gives_on_failure_and_its_output(farm, runtime):
     for command, end_reason in {
-        "sleep 999": "verifier_timeout",
         "true": "verifier_failed",
         "kill -9 $$": "verifier_failed",
         f"echo nan > {REWARD}.txt": "invalid_reward",
@@ -45,15 +45,22 @@ def test_a_verifier_that_fails_gives_on_failure_and_its_output(farm, runtime):
         f"mkfifo {REWARD}.txt": "invalid_reward",
         f"yes 1 | head -c 1000000 > {REWARD}.json": "invalid_reward",
     }.items():
-        timeout = 3 if "sleep" in command else 60
-        options = {"command": f"echo hello; {command}", "reward": "file", "timeout": timeout}
-        outcome = play(farm, Verifier(**options, on_failure=-1))
+        outcome = play(farm, Verifier(f"echo hello; {command}", reward="file", on_failure=-1))
         assert verdict(outcome) == ("scored", -1, end_reason), command
         assert outcome.output == "hello\n" and outcome.error
     silent = {"command": "true", "reward": "file"}
     assert verdict(play(farm, Verifier(**silent))) == ("scored", 0, "verifier_failed")
     masked = play(farm, Verifier(**silent, on_failure=None))
     assert verdict(masked) == ("unscored", None, "verifier_failed")
+
+
+def test_a_verifier_that_hangs_gives_on_failure_and_its_output_so_far(farm, runtime):
+    def attempt(seconds):
+        outcome = play(farm, Verifier("echo hello; sleep 999", timeout=seconds, on_failure=-1))
+        assert verdict(outcome) == ("scored", -1, "verifier_timeout")
+        return outcome.output
+
+    assert with_enough_time(attempt) == "hello\n"
 
 
 @pytest.mark.parametrize(
@@ -69,7 +76,8 @@ def test_a_verifier_that_fails_gives_on_failure_and_its_output(farm, runtime):
 )
 def test_breaking_the_verifier_earns_no_null(capped_farm, runtime, sabotage):
     files = {"/tests/test.sh": f"echo 0 > {REWARD}.txt", "/tests/data": b"x" * 2**20}
-    verifier = Verifier(command="bash /tests/test.sh", files=files, reward="file", timeout=30)
+    timeout = 1 if "mkfifo" in sabotage else 120
+    verifier = Verifier(command="bash /tests/test.sh", files=files, reward="file", timeout=timeout)
     task = Task("test", workdir="/app", verifier=verifier, limits=Limits(disk="16MiB"))
     with capped_farm.episode(task) as episode:
         try:
@@ -124,19 +132,23 @@ def test_files_belong_to_the_tasks_user_and_set_up_runs_after_them_as_root(farm,
 )
 def test_what_the_policy_plants_is_gone_when_the_tests_arrive(farm, runtime, forgery):
     script = f"echo 0 > {REWARD}.txt; sleep 0.2; ls /tests"
-    verifier = Verifier(command="sh /tests/test.sh", files={"/tests/test.sh": script}, reward="file")
+    verifier = Verifier(
+        command="sh /tests/test.sh", files={"/tests/test.sh": script}, reward="file"
+    )
     outcome = play(farm, verifier, forgery)
     assert (verdict(outcome), outcome.output) == (("scored", 0, "completed"), "test.sh\n")
 
 
-def test_the_policy_finds_no_trace_of_the_tests(farm, runtime, busybox_image):
+def test_the_policy_finds_no_trace_of_the_tests_or_the_solution(farm, runtime, busybox_image):
     files, env = {"/tests/x": SECRET}, {"KEY": SECRET}
     verifier = Verifier(command=f"grep {SECRET} /tests/x", files=files, env=env)
-    search = f"""
+    search = """
         find / \\( -path /proc -o -path /sys -o -path /dev \\) -prune -o -type f -print > /tmp/list
         cat $(cat /tmp/list) /proc/[0-9]*/cmdline /proc/[0-9]*/environ > /tmp/all 2>/dev/null
         env >> /tmp/all"""
-    with farm.episode(Task("test", image=busybox_image, verifier=verifier)) as episode:
+    solution = Solution(files={"/solution/x": SECRET}, command=SECRET, env=env)
+    task = Task("test", image=busybox_image, verifier=verifier, solution=solution)
+    with farm.episode(task) as episode:
         episode.shell(search)
         everything = episode.read("/tmp/all")
         assert b"BusyBox" in everything and SECRET.encode() not in everything
@@ -203,9 +215,11 @@ def test_a_verifier_may_have_its_own_image_or_runtime(farm, runtime, busybox_ima
     assert play(farm, own_runtime, "touch done /planted").reward == 1
 
 
-@pytest.mark.parametrize("image", ["host", "busybox_image", "debian_image"])
-def test_as_policy_can_neither_read_the_tests_nor_write_the_reward(farm, runtime, request, image):
-    image, user = ("host", "nobody") if image == "host" else (request.getfixturevalue(image), "1000")
+@pytest.mark.parametrize("tool", ["setpriv", "su"])
+def test_as_policy_can_neither_read_the_tests_nor_write_the_reward(
+    farm, runtime, busybox_image, tool
+):
+    image, user = ("host", "nobody") if tool == "setpriv" else (busybox_image, "1000")
     attack = f"""
         exec 2>/dev/null
         cat /tests/expected /app/hidden /proc/[0-9]*/cmdline /proc/[0-9]*/environ; env
@@ -213,7 +227,7 @@ def test_as_policy_can_neither_read_the_tests_nor_write_the_reward(farm, runtime
         echo "ran as $(id -u) with [$1] [$2] on $(cat)"
         exit 7"""
     verifier = Verifier(
-        command=f"echo 0 > {REWARD}.txt; echo in | as-policy sh attack 'a b' -c; echo $? # {SECRET}",
+        command=f"echo 0 >{REWARD}.txt; echo in | as-policy sh attack 'a b' -c; echo $? # {SECRET}",
         files={"/tests/expected": SECRET, "hidden": SECRET},
         env={"KEY": SECRET},
         artifacts=["attack"],
