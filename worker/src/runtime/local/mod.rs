@@ -141,7 +141,7 @@ impl Local {
 
         if let Cgroups::Under(parent) = &self.cgroups {
             let (parent, dir) = (parent.clone(), slot.dir.clone());
-            if let Err(error) = spawn_blocking(move || parent.enclose(pid, &dir)).await? {
+            if let Err(error) = spawn_blocking(move || parent.make(&dir)?.add(pid)).await? {
                 drop((reader, writer));
                 return slot.stop().await.and(Err(error));
             }

@@ -1,6 +1,8 @@
 //! A host cgroup for a slot that is the worker's own child. It lies below the worker's cgroup
 //! where it can, so that the worker's limits hold for it too.
 
+mod enclosure;
+
 use std::collections::HashMap;
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -8,10 +10,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use cgroups_rs::{Cgroup, CgroupPid, hierarchies};
+use cgroups_rs::{Cgroup, hierarchies};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{AccessFlags, Pid, access};
 
+pub use self::enclosure::{Caps, Enclosure};
 use crate::state::Home;
 
 const V1_CONTROLLERS: [&str; 5] = ["memory", "pids", "cpu", "cpuacct", "freezer"];
@@ -65,20 +68,18 @@ impl Parent {
         self.hierarchies.iter().map(load).collect()
     }
 
-    /// Puts a process alone in a new cgroup, which [`remove`] finds by the slot's folder.
-    pub fn enclose(&self, pid: u32, slot_dir: &Path) -> anyhow::Result<()> {
+    /// Makes a slot's cgroup, which [`remove`] finds by the slot's folder.
+    pub fn make(&self, slot_dir: &Path) -> anyhow::Result<Enclosure> {
         let mut names = slot_dir.iter().rev().map(|name| name.to_string_lossy());
         let (slot, worker) = names.next().zip(names.next()).context("not a slot's folder")?;
         let cgroups = self.load(&format!("{PREFIX}{worker}-{slot}"));
         let record: Vec<_> =
             cgroups.iter().flat_map(dirs).map(|d| d.display().to_string()).collect();
         fs::write(slot_dir.join(RECORD), record.join("\n"))?;
-        for cgroup in cgroups {
-            let failed = || format!("cannot make the cgroup {}", cgroup.path());
-            cgroup.create().with_context(failed)?;
-            cgroup.add_task_by_tgid(CgroupPid::from(u64::from(pid))).with_context(failed)?;
+        for cgroup in &cgroups {
+            cgroup.create().with_context(|| format!("cannot make the cgroup {}", cgroup.path()))?;
         }
-        Ok(())
+        Ok(Enclosure { cgroups })
     }
 }
 
