@@ -7,6 +7,7 @@ use std::{env, fs};
 use prost::Message;
 
 const GUEST: &str = "rollfarm/guest/guest.proto";
+const VM: &str = "rollfarm/guest/vm.proto";
 const API: &str = "rollfarm/v1/farm.proto";
 const DISPATCH: &str = "rollfarm/worker/dispatch.proto";
 
@@ -16,9 +17,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         let out = PathBuf::from(env::var("OUT_DIR")?);
         let descriptors = protox::compile([API], ["."])?;
         fs::write(out.join("rollfarm.v1.bin"), descriptors.encode_to_vec())?;
-        &[GUEST, API, DISPATCH]
+        &[GUEST, VM, API, DISPATCH]
     } else {
-        &[GUEST]
+        &[GUEST, VM]
     };
     tonic_prost_build::configure()
         .bytes(".")

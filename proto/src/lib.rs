@@ -6,6 +6,11 @@ pub mod guest {
     include!(concat!(env!("OUT_DIR"), "/rollfarm.guest.rs"));
 }
 
+/// Between a worker and a virtual machine, beside the above.
+pub mod vm {
+    include!(concat!(env!("OUT_DIR"), "/rollfarm.vm.rs"));
+}
+
 /// The public API.
 #[cfg(feature = "grpc")]
 pub mod v1 {

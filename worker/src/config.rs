@@ -14,6 +14,7 @@ pub struct Config {
     pub images: crate::images::Config,
     pub pool: crate::pool::Config,
     pub docker: crate::runtime::DockerConfig,
+    pub microvm: crate::runtime::MicrovmConfig,
     pub snapshots: crate::snapshot::Config,
     pub network: crate::egress::Config,
     /// Host folders that tasks may mount read-only, by name.

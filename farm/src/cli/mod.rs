@@ -6,6 +6,7 @@ mod doctor;
 mod exec;
 mod image;
 mod interrupt;
+mod kernel;
 mod rollout;
 mod run;
 mod serve;
@@ -50,6 +51,8 @@ enum Command {
     Worker(worker::Args),
     /// Build, pull, import, list and remove images
     Image(image::Args),
+    /// Prepare the kernel that the runtime `microvm` boots
+    Kernel(kernel::Args),
     #[command(hide = true)]
     Tasks(tasks::Args),
 }
@@ -64,6 +67,7 @@ impl Command {
             Self::Serve(args) => serve::run(args, config).await,
             Self::Worker(args) => worker::run(args, config).await,
             Self::Image(args) => image::run(args, config).await,
+            Self::Kernel(args) => kernel::run(args, &config),
             Self::Tasks(args) => tasks::run(&args),
         }
     }

@@ -9,9 +9,10 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 
 use crate::stream::Duplex;
-use crate::{init, layer, slot};
+use crate::{init, layer, slot, vm};
 
-const USAGE: &str = "guest slot [--socket PATH] | dedicated | unpack-layer DIR | remove-tree DIR";
+const USAGE: &str = "guest slot [--socket PATH] | dedicated | vm serial|vsock | warden | \
+                     unpack-layer DIR | remove-tree DIR";
 
 pub fn main() -> ExitCode {
     match run() {
@@ -34,6 +35,9 @@ fn run() -> Result<()> {
             slot::run(Duplex::Socket(socket.into()))
         }
         ["dedicated"] => init::run_dedicated(take_stdio()?),
+        ["vm", "serial"] => vm::run(vm::Transport::Serial),
+        ["vm", "vsock"] => vm::run(vm::Transport::Vsock),
+        ["warden"] => vm::keep_monitor(),
         ["unpack-layer", _] => {
             println!("{}", layer::unpack(std::io::stdin().lock(), path())?);
             Ok(())

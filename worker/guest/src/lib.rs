@@ -14,6 +14,7 @@ mod packet;
 mod sentry;
 mod slot;
 mod stream;
+pub mod vm;
 mod warm;
 pub mod wire;
 

@@ -38,6 +38,11 @@ pub struct Image {
 }
 
 impl Image {
+    /// How many of its top layers come from snapshots.
+    pub fn added_layers(&self) -> usize {
+        self.record.added
+    }
+
     /// Folder names for `guest::Root`. overlayfs refuses a folder that is given twice, and the upper
     /// of two equal layers hides all of the lower.
     pub fn layer_names(&self) -> Vec<String> {

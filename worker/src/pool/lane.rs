@@ -145,6 +145,9 @@ impl Lane {
             in_use: vec![spec.image.clone()],
             gone: Arc::default(),
         };
+        if let Some(made) = slot.body.made() {
+            return Ok(Sandbox::new(seat, busy, spec, made.warm));
+        }
         let root = slot.body.root(spec).await?;
         let mut interpreter = 0;
         if let Some(wanted) = self.interpreter(spec)

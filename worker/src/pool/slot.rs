@@ -36,7 +36,7 @@ impl Slot {
             body: started.slot,
             abilities: guest::Abilities::default(),
             interpreters: Interpreters::default(),
-            next_sandbox: AtomicU32::new(1),
+            next_sandbox: AtomicU32::new(runtime::Made::SANDBOX),
             busy: Mutex::new(0),
             retired: AtomicBool::new(false),
             loss: OnceCell::new(),

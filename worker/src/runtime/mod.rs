@@ -8,6 +8,7 @@ mod engine;
 mod last_words;
 mod local;
 mod loss;
+mod microvm;
 mod spec;
 
 use std::collections::BTreeMap;
@@ -23,6 +24,8 @@ use rollfarm_proto::guest;
 
 pub use self::engine::Config as DockerConfig;
 pub use self::loss::Loss;
+pub use self::microvm::Config as MicrovmConfig;
+pub use self::microvm::kernel::{Kernel, Source as KernelSource};
 pub(crate) use self::spec::mount_key;
 pub use self::spec::{Interpreter, Spec};
 use crate::config::Config;
@@ -31,7 +34,7 @@ use crate::images::Store;
 use crate::state::Home;
 
 /// Every runtime, in the order in which they are tried as the default.
-pub(crate) const KINDS: &[Kind] = &[docker::KIND, dedicated::KIND, local::KIND];
+pub(crate) const KINDS: &[Kind] = &[docker::KIND, dedicated::KIND, local::KIND, microvm::KIND];
 
 /// The names of all runtimes.
 pub fn names() -> impl Iterator<Item = &'static str> {
@@ -122,8 +125,24 @@ pub(crate) enum Greeting {
     Known(guest::Abilities),
 }
 
+/// The one sandbox of a slot that starts with it, made for [`Order::spec`].
+pub(crate) struct Made {
+    /// It has the spec's interpreter.
+    pub warm: bool,
+}
+
+impl Made {
+    /// Its id, which is the one that the pool gives a slot's first sandbox.
+    pub const SANDBOX: u32 = 1;
+}
+
 /// A running container, process or machine with a guest in it.
 pub(crate) trait Slot: Send + Sync {
+    /// Its sandbox, if that needs no `Create`.
+    fn made(&self) -> Option<Made> {
+        None
+    }
+
     /// A sandbox's files, as this slot's guest knows them.
     fn root<'a>(&'a self, spec: &'a Spec) -> BoxFuture<'a, Result<guest::Root, Fault>> {
         Box::pin(async { Ok(spec.root()) })

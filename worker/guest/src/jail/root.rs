@@ -44,9 +44,10 @@ impl Changes {
         if fits || !stage.has_scratch { Self::Memory(limits.disk_bytes) } else { Self::Disk(id) }
     }
 
-    /// Whether only polling holds their size. On gVisor the scratch folder has a size of its own.
+    /// Whether only polling holds their size. On a kernel that is the slot's own, the scratch
+    /// folder has a size of its own.
     pub fn are_polled(self, stage: &Stage) -> bool {
-        matches!(self, Self::Disk(_)) && stage.sentry.is_none()
+        matches!(self, Self::Disk(_)) && !matches!(stage.users, Users::Kernel)
     }
 
     /// Where they are, from the stage.

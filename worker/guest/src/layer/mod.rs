@@ -5,6 +5,7 @@
 
 mod attributes;
 mod cursor;
+mod erofs;
 mod pack;
 mod remove;
 #[cfg(test)]
@@ -13,6 +14,7 @@ mod unpack;
 
 use std::io;
 
+pub use erofs::write_disk;
 pub use pack::{mend, pack};
 pub use remove::remove;
 pub(crate) use remove::remove_at;

@@ -66,7 +66,11 @@ pub fn build(setup: &Setup, close_stream: impl FnOnce()) -> Result<(Stage, Optio
         _ if !privileged => Users::Single,
         _ => choose_ids(setup)?,
     };
-    share(Path::new(&setup.layers), Path::new(place::LAYERS), &users)?;
+    match setup.place() {
+        // Each layer is a mount of its own there, from a read-only disk.
+        Place::Vm => mounts::bind(&setup.layers, place::LAYERS)?,
+        _ => share(Path::new(&setup.layers), Path::new(place::LAYERS), &users)?,
+    }
     for (name, target) in &folders {
         fs::create_dir(target)?;
         share(Path::new(&setup.folders[name]), target, &users)?;

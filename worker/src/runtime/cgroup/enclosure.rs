@@ -78,8 +78,10 @@ impl Enclosure {
             // Version 1 moves a thread far sooner than a process.
             door("tasks").or_else(|_| door("cgroup.procs"))
         };
-        let doors: Vec<_> = self.cgroups.iter().flat_map(dirs).map(open).collect::<Result<_, _>>()?;
-        let join = move || doors.iter().try_for_each(|door| rustix::io::write(door, b"0").map(drop));
+        let doors: Vec<_> =
+            self.cgroups.iter().flat_map(dirs).map(open).collect::<Result<_, _>>()?;
+        let join =
+            move || doors.iter().try_for_each(|door| rustix::io::write(door, b"0").map(drop));
         // SAFETY: the closure only calls `write`, which is async-signal-safe.
         unsafe { command.pre_exec(move || Ok(join()?)) };
         Ok(())
