@@ -70,7 +70,8 @@ fn a_variable_overrides_the_file_and_is_read_as_its_keys_type() {
     assert_eq!((&*worker.worker.name, &*worker.docker.cgroup_parent), ("007", "true"));
     assert!(!worker.worker.warm_interpreter);
     assert_eq!(worker.worker.runtimes, ["local", "docker"]);
-    assert_eq!(worker.network.allow_private, ["10.0.0.1"]);
+    let allowed: Vec<String> = worker.network.allow_private.into_iter().map(Into::into).collect();
+    assert_eq!(allowed, ["10.0.0.1/32"]);
     assert_eq!(worker.mounts["data"], PathBuf::from("/srv/data"));
 }
 
