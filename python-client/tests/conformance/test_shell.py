@@ -107,6 +107,17 @@ def test_the_shell_is_back_after_a_command_that_would_hold_it_for_ever(episode, 
     with_enough_time(attempt)
 
 
+def test_a_shell_that_is_not_bash_lasts_and_survives_too(farm, runtime, busybox_image):
+    with farm.episode(Task(id="busybox", image=busybox_image)) as episode:
+        episode.shell("cd /tmp; export A=1")
+        for command, code in ('echo "never', 2), ("cat", 0), ("exit 3", 3), ("kill -9 $$", 137):
+            assert episode.shell(command, timeout=120).exit_code == code
+            assert episode.shell("echo $A $PWD | sort").stdout == b"1 /tmp\n"
+        for hang in "sleep 1000", "while :; do :; done":
+            assert episode.shell(hang, timeout=0.3).timed_out
+            assert next_works(episode)
+
+
 def test_a_timeout_keeps_the_shells_state(episode):
     episode.shell("cd /tmp; export A=1")
     assert episode.shell("sleep 1000", timeout=0.3).timed_out

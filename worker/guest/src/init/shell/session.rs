@@ -170,29 +170,41 @@ impl Session {
     }
 
     /// Says `lines`, and returns the exit code of the last. The error is that of the shell.
-    async fn ask(&mut self, lines: &str, afterwards: &str) -> Result<i32, i32> {
-        self.reports += 1;
-        let mark = format!("\u{1}{}:", self.reports);
-        let text =
-            format!("{lines}\\command printf '\\001{}:%d.' \"$?\"{afterwards}\n", self.reports);
+    async fn ask(&mut self, mut lines: &str, afterwards: &str) -> Result<i32, i32> {
         let process = self.process.clone();
         let talk = async {
-            self.input.write_all(text.as_bytes()).await.ok()?;
-            loop {
-                let heard = String::from_utf8_lossy(&self.heard);
-                let report = heard.rsplit_once(&mark).and_then(|(_, rest)| rest.split_once('.'));
-                if let Some(code) = report.and_then(|(code, _)| code.parse().ok()) {
-                    return Some(code);
+            // Busybox reads ahead, and its applets would take what it has buffered for their own
+            // input. So each line starts with a report, and the next is not said before that.
+            if !self.is_bash && lines != "\n" {
+                for line in std::mem::take(&mut lines).lines() {
+                    self.report("", &format!("; {line}")).await?;
                 }
-                self.heard.drain(..self.heard.len().saturating_sub(KEPT));
-                self.heard.reserve(KEPT * 16);
-                self.output.read_buf(&mut self.heard).await.ok().filter(|length| *length > 0)?;
             }
+            self.report(lines, afterwards).await
         };
         tokio::select! {
             biased;
             Some(code) = talk => Ok(code),
             code = process.wait() => Err(code),
+        }
+    }
+
+    /// Has the shell print its last exit code between two pieces of text, and waits for that.
+    async fn report(&mut self, before: &str, afterwards: &str) -> Option<i32> {
+        self.reports += 1;
+        let mark = format!("\u{1}{}:", self.reports);
+        let text =
+            format!("{before}\\command printf '\\001{}:%d.' \"$?\"{afterwards}\n", self.reports);
+        self.input.write_all(text.as_bytes()).await.ok()?;
+        loop {
+            let heard = String::from_utf8_lossy(&self.heard);
+            let report = heard.rsplit_once(&mark).and_then(|(_, rest)| rest.split_once('.'));
+            if let Some(code) = report.and_then(|(code, _)| code.parse().ok()) {
+                return Some(code);
+            }
+            self.heard.drain(..self.heard.len().saturating_sub(KEPT));
+            self.heard.reserve(KEPT * 16);
+            self.output.read_buf(&mut self.heard).await.ok().filter(|length| *length > 0)?;
         }
     }
 }
