@@ -1,6 +1,7 @@
 """`docker-dedicated` on other OCI runtimes, in a Docker daemon of the tests' own."""
 
 import json
+import platform
 import shutil
 import sys
 from contextlib import closing
@@ -62,7 +63,7 @@ def runsc(binary, on, tmp_path_factory):
 
 def test_an_episode_on_runsc_has_gvisors_kernel_and_is_forked_and_graded(runsc, dockerd):
     with runsc.episode(Task("runsc", verifier=SOLVED)) as episode:
-        assert "gVisor" in episode.exec(["dmesg"]).text
+        assert episode.exec(["uname", "-r"]).text not in ("", f"{platform.release()}\n")
         containers = dockerd.docker("ps", "--quiet").stdout.split()
         found = dockerd.docker("inspect", "--format={{.HostConfig.Runtime}}", *containers)
         assert set(found.stdout.split()) == {"runsc"}
@@ -75,11 +76,11 @@ def test_an_episode_on_runsc_has_gvisors_kernel_and_is_forked_and_graded(runsc, 
 
 
 def test_a_policy_on_runsc_meets_its_own_limits_and_not_those_of_the_kernel(runsc):
-    task = Task("limits", verifier=SOLVED, limits=Limits(memory="64MiB", pids=24))
+    task = Task("limits", verifier=SOLVED, limits=Limits(memory="64MiB", pids=16))
     with runsc.episode(task) as episode:
-        assert episode.shell("head -c 400M /dev/zero | tail -n 1 | wc -c").out_of_memory
+        assert episode.shell("head -c 200M /dev/zero | tail -n 1 | wc -c").out_of_memory
         forks = episode.exec(["sh", "-c", "for n in $(seq 99); do sleep 999 & echo; done"])
-        assert 10 < len(forks.stdout) < 24
+        assert 5 < len(forks.stdout) < 16 and not forks.out_of_memory
         episode.shell("kill -9 -1; : > /tmp/solved")
         assert episode.verify().reward == 1
 

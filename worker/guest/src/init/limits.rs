@@ -161,7 +161,7 @@ impl Limits {
     /// The memory in use and, if that is too much, the process with the most.
     fn memory(&self) -> (u64, Option<Pid>) {
         let is_over = |total| total > self.asked.memory_bytes;
-        match self.accounts.as_ref().map(Accounts::memory_bytes) {
+        match self.accounts.as_ref().map(Accounts::memory_bytes).or_else(container_memory) {
             Some(total) => (total, is_over(total).then(|| self.add_up(resident).1).flatten()),
             None => match self.add_up(resident) {
                 (total, _) if is_over(total) => {
@@ -197,6 +197,12 @@ fn sized_mounts(files_on_disk: bool) -> Vec<String> {
         _ => None,
     };
     mounts.lines().filter_map(sized).collect()
+}
+
+/// What gVisor has counted for a container that is the sandbox. It cannot tell which pages two
+/// processes share, so a sum over them would be far too high.
+fn container_memory() -> Option<u64> {
+    std::fs::read_to_string("/sys/fs/cgroup/memory/memory.usage_in_bytes").ok()?.trim().parse().ok()
 }
 
 /// Quick to read, but counts the pages that forks share once for each of them.
