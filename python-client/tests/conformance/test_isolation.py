@@ -56,6 +56,15 @@ def test_a_sandbox_opens_nothing_in_proc_or_sys_that_the_container_cannot(episod
     assert opened - set(in_container("kernel_files")) == set()
 
 
+def test_strict_mode_closes_what_docker_dedicated_leaves_open(serve, in_container):
+    server = serve({"worker": {"runtimes": ["docker-dedicated"]}, "docker": {"strict": True}})
+    with server.connect().episode(Task("strict")) as episode:
+        opened = set(python(episode, PROBE, "kernel_files"))
+        assert python(episode, PROBE, "privileges")["capabilities"] == 0
+    assert "read /proc/meminfo" in opened
+    assert opened - set(in_container("kernel_files")) == set()
+
+
 def test_a_sandbox_has_no_device_that_the_container_lacks(episode, in_container):
     devices = set(python(episode, PROBE, "devices"))
     assert "/dev/null" in devices

@@ -1,5 +1,7 @@
 """What works in a plain Docker container works in a sandbox."""
 
+import functools
+
 import pytest
 
 from harness.packages import deb, wheel
@@ -32,9 +34,9 @@ CASES = {
     "su": ("su tester -c 'id -un; echo $HOME'", "tester\n/home/tester"),
     "write_under_usr": ("echo '# more' >> /usr/bin/ldd && tail -1 /usr/bin/ldd", "# more"),
     "rename_image_folder": (
-        'python3 -c \'import os; os.rename("/usr/share/git-core", "/usr/share/moved")\''
-        " && ls -d /usr/share/moved/templates",
-        "/usr/share/moved/templates",
+        'python3 -c \'import os; os.rename("/usr/share/doc", "/usr/share/moved")\''
+        " && ls -d /usr/share/moved/git",
+        "/usr/share/moved/git",
     ),
     "run_compiled_in_tmp": (
         "echo 'int puts(const char*); int main() { puts(\"built\"); }' | gcc -xc - -o /tmp/a"
@@ -49,10 +51,18 @@ CASES = {
 }
 
 
+@pytest.fixture(scope="module")
+def episode_on(server, debian_image):
+    """The tests stay out of each other's way, so one episode on each runtime serves them all."""
+    task = Task(id="debian", image=debian_image, workdir="/app")
+    with server.connect() as farm:
+        yield functools.cache(lambda runtime: farm.episode(task, runtime=runtime))
+
+
 @pytest.fixture
-def debian(farm, runtime, debian_image):
-    with farm.episode(Task(id="debian", image=debian_image, workdir="/app")) as episode:
-        yield episode
+def debian(episode_on, runtime):
+    assert episode_on(runtime).shell("cd /app").exit_code == 0
+    return episode_on(runtime)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import platform
+import re
 import signal
 import socket
 import stat
@@ -15,8 +16,13 @@ LAST_CALL = 480
 # These block, flush every disk or share the caller's stack: pause, vfork and sync.
 UNSAFE_CALLS = {"x86_64": {34, 58, 162}, "aarch64": {81}}[platform.machine()]
 CLONE = {"x86_64": 56, "aarch64": 220}[platform.machine()]
+# Filters judge it by its argument, and -1 only asks for the present one.
+PERSONALITY = {"x86_64": 135, "aarch64": 92}[platform.machine()]
+NO_RANDOM_ADDRESSES = 0x40000
 NEW_USER_NAMESPACE = 0x10000000
 GET_NO_NEW_PRIVILEGES = 39
+# These come and go with the machine's mounts.
+PER_MOUNT = re.compile(r"(?<=/bdi/)[^/]+")
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -30,8 +36,10 @@ def reaches_the_kernel(number, *arguments):
 
 def system_calls():
     """Each is made with arguments that no call accepts, so none of them does anything."""
-    numbers = set(range(LAST_CALL)) - UNSAFE_CALLS
+    numbers = set(range(LAST_CALL)) - UNSAFE_CALLS - {PERSONALITY}
     calls = [str(number) for number in numbers if reaches_the_kernel(number, *[-1] * 6)]
+    if reaches_the_kernel(PERSONALITY, NO_RANDOM_ADDRESSES):
+        calls.append("personality without random addresses")
     if reaches_the_kernel(CLONE, NEW_USER_NAMESPACE | signal.SIGCHLD, 0, 0, 0, 0):
         calls.append("clone with a new user namespace")
     for name in "AF_PACKET", "AF_INET":
@@ -52,7 +60,7 @@ def kernel_files():
                     with suppress(OSError):
                         if stat.S_ISREG(os.lstat(path).st_mode):
                             os.close(os.open(path, mode | os.O_NONBLOCK))
-                            found.append(f"{verb} {path}")
+                            found.append(f"{verb} {PER_MOUNT.sub('*', path)}")
     return found
 
 
