@@ -10,7 +10,7 @@ from harness import RUNTIMES, records
 from harness.rpc import Rpc
 from rollfarm import Task, Verifier
 
-KERNEL = "cat /proc/sys/kernel/random/boot_id"
+KERNEL = "uname -r"
 
 
 def task(verifier_runtime="", **fields):
@@ -30,10 +30,15 @@ def refused(call, *args, **options):
     return str(refusal.value)
 
 
-def is_another_kernel(boot_id):
-    with open("/proc/sys/kernel/random/boot_id") as ours:
-        hosts = ours.read()
-    return len(boot_id) == len(hosts) and boot_id != hosts
+@pytest.fixture
+def runtimes(request):
+    return request.config.option.runtime or RUNTIMES
+
+
+@pytest.fixture
+def microvm(runtimes):
+    if "microvm" not in runtimes:
+        pytest.skip("--runtime leaves it out")
 
 
 @pytest.fixture
@@ -80,8 +85,7 @@ def test_a_runtime_goes_to_the_workers_on_which_it_works(serve, no_docker):
     assert ends == [("sound", "scored")] * 6
 
 
-def test_a_snapshot_passes_through_every_runtime_and_back(server, farm, request):
-    runtimes = request.config.option.runtime or RUNTIMES
+def test_a_snapshot_passes_through_every_runtime_and_back(server, farm, runtimes):
     with farm.episode(task(), runtime="local") as episode:
         episode.shell("mkdir deep; cd deep; touch 0; ln -s ../log link; export STOPS=local")
         snapshot = episode.snapshot()
@@ -99,3 +103,43 @@ def test_a_snapshot_passes_through_every_runtime_and_back(server, farm, request)
     moved = rows(server, farm, "moved")
     assert [row["runtime"] for row in moved] == [*runtimes, "local"]
     assert all(b["parent_id"] == a["episode_id"] for a, b in itertools.pairwise(moved))
+
+
+def test_an_episode_on_docker_is_graded_on_any_runtime(server, farm, runtime):
+    run = f"graded-on-{runtime}"
+    with farm.episode(task(), run=run) as there:
+        kernel = there.exec(KERNEL.split()).text
+    with farm.episode(task(runtime), runtime="docker", run=run) as episode:
+        episode.write("done", "")
+        outcome = episode.verify()
+    assert (outcome.reward, outcome.output, outcome.runtime) == (1, kernel, "docker")
+    direct, graded = rows(server, farm, run)
+    assert (direct["verifier_runtime"], graded["verifier_runtime"]) == (None, runtime)
+    assert graded["emulated"] == direct["emulated"]
+
+
+def test_all_that_comes_of_an_untrusted_episode_is_in_a_machine(server, microvm):
+    farm = server.connect(runtime="local")
+    with farm.episode(task(artifacts=["done"]), untrusted=True, run="contained") as episode:
+        kernel = episode.shell(f"touch done; {KERNEL}").text
+        assert kernel.strip() not in ("", os.uname().release)
+        (fork,) = episode.fork(1)
+    with fork:
+        snapshot = fork.snapshot()
+        outcome = fork.verify()
+    assert (outcome.reward, outcome.output) == (1, kernel)
+    for runtime in ["local", "microvm"]:
+        assert "untrusted" in refused(farm.episode, snapshot=snapshot, runtime=runtime)
+    farm.episode(snapshot=snapshot, untrusted=True, run="contained").close()
+    (graded,) = farm.grade([(task(), None)], untrusted=True, run="contained")
+    assert graded.output == kernel
+    marks = [(row["runtime"], row["untrusted"]) for row in rows(server, farm, "contained")]
+    assert marks == [("microvm", True)] * 4
+
+
+def test_a_verifier_cannot_take_untrusted_work_out_of_its_machine(farm, microvm):
+    with farm.episode(task("local"), runtime="local") as episode:
+        snapshot = episode.snapshot()
+    assert "demands `microvm`" in refused(farm.episode, task("local"), untrusted=True)
+    assert "demands `microvm`" in refused(farm.grade, [(task("local"), None)], untrusted=True)
+    assert "only microvm" in refused(farm.episode, snapshot=snapshot, untrusted=True)
