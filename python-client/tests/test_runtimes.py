@@ -184,6 +184,16 @@ def test_a_user_who_is_not_root_grades_the_samples_on_local(nobody):
     assert list((nobody.state / "workers").iterdir()) == []
 
 
+def test_an_image_keeps_its_owners_for_a_member_of_the_docker_group(nobody, busybox_tar):
+    nobody.run("image", "import", "own", shutil.copy(busybox_tar, nobody.home))
+    for runtime in "docker", "docker-dedicated":
+        command = ["exec", "--runtime", runtime, "--image=own", "--", "stat", "-c%u:%g:%a"]
+        output = nobody.run(*command, "/home/tester", "/root", groups=["docker"])
+        assert output.split()[-2:] == ["1000:1000:755", "0:0:700"], runtime
+    nobody.run("image", "remove", "own", "host", groups=["docker"])
+    assert list((nobody.state / "images/v1/layers").iterdir()) == []
+
+
 def test_a_member_of_the_docker_group_sweeps_files_that_belong_to_root(nobody):
     word = f"9999.{os.getpid()}"
     (nobody.home / "farm.toml").write_text('[limits]\nmemory = "256MiB"\ndisk = "2GiB"\n')

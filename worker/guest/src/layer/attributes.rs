@@ -21,6 +21,7 @@ const NOTED_OWNER: &str = "user.overlay.rollfarm.owner";
 const NOTED_CAPABILITY: &str = "user.overlay.rollfarm.capability";
 /// The kernel's limit on a value, and on a list of names.
 const MAX_XATTR: usize = 64 << 10;
+const USUAL_XATTR: usize = 256;
 
 pub struct Attributes {
     pub uid: u32,
@@ -163,14 +164,18 @@ fn set_xattr(file: BorrowedFd, name: &str, value: &[u8]) -> io::Result<()> {
     }
 }
 
-/// Asks for the size first, since most files have no extended attribute.
+/// Tries a small buffer first, since most files have no extended attribute.
 fn read_sized(read: impl Fn(&mut [u8]) -> Result<usize, Errno>) -> Result<Vec<u8>, Errno> {
-    let mut buffer = vec![0; read(&mut [])?.min(MAX_XATTR)];
-    if !buffer.is_empty() {
+    let within = |size| {
+        let mut buffer = vec![0; size];
         let length = read(&mut buffer)?;
         buffer.truncate(length);
+        Ok(buffer)
+    };
+    match within(USUAL_XATTR) {
+        Err(Errno::RANGE) => within(MAX_XATTR),
+        result => result,
     }
-    Ok(buffer)
 }
 
 fn parse_time(text: &str) -> Option<Timespec> {

@@ -107,6 +107,7 @@ fn with_every_attribute() -> Tar {
             ("mtime", b"1000.25"),
             ("SCHILY.xattr.security.capability", CAPABILITY),
             ("SCHILY.xattr.user.note", b"kept"),
+            ("SCHILY.xattr.user.long", &[b'x'; 1000]),
         ])
         .owned(Regular, "home/ping", "program", 8, 0o4555)
         .owned(Regular, "home/shadow", "secret", 0, 0)
@@ -144,6 +145,7 @@ fn a_user_packs_the_same_layer_as_root_does() {
         packed
     });
     let text = |tar: &Tar| tar.0.escape_ascii().to_string().replace("\\x00", "");
+    assert!(text(&by_root).contains(&"x".repeat(1000)));
     assert_eq!(text(&by_user), text(&by_root));
     assert_eq!(text(&packed(&[by_root.unpacked()])), text(&by_root));
 }
