@@ -170,7 +170,6 @@ def test_a_check_that_no_answer_could_pass_is_the_tasks_error(farm, runtime, bus
         ("mkdir solution.py", 0),
         ("ln -s /dev/zero solution.py", 0),
         ("truncate -s 40M solution.py", 0),
-        ("echo '    return 0' > solution.py; rm /usr/bin/python3*", 0),
     ],
 )
 def test_whatever_an_episode_leaves_as_its_answer_is_scored(farm, runtime, command, reward):
@@ -178,6 +177,12 @@ def test_whatever_an_episode_leaves_as_its_answer_is_scored(farm, runtime, comma
         assert episode.shell(command).exit_code == 0
         outcome = episode.verify()
     assert (outcome.status, outcome.reward) == ("scored", reward), outcome
+
+
+def test_deleting_python_earns_no_null(farm, runtime, debian_image):
+    with farm.episode(Task("test", image=debian_image, verifier=ADD)) as episode:
+        assert episode.shell("rm /usr/bin/python3*").exit_code == 0
+        assert verdicts([episode.verify()]) == [("scored", 0, "verifier_failed")]
 
 
 def test_a_program_runs_as_main_with_real_input_in_a_fresh_process(farm, runtime):

@@ -74,11 +74,12 @@ def test_a_verifier_that_hangs_gives_on_failure_and_its_output_so_far(farm, runt
         "kill -9 -1",
     ],
 )
-def test_breaking_the_verifier_earns_no_null(capped_farm, runtime, sabotage):
+def test_breaking_the_verifier_earns_no_null(capped_farm, runtime, debian_image, sabotage):
     files = {"/tests/test.sh": f"echo 0 > {REWARD}.txt", "/tests/data": b"x" * 2**20}
     timeout = 1 if "mkfifo" in sabotage else 120
     verifier = Verifier(command="bash /tests/test.sh", files=files, reward="file", timeout=timeout)
-    task = Task("test", workdir="/app", verifier=verifier, limits=Limits(disk="16MiB"))
+    limits = Limits(disk="16MiB")
+    task = Task("test", image=debian_image, workdir="/app", verifier=verifier, limits=limits)
     with capped_farm.episode(task) as episode:
         try:
             episode.shell(sabotage, timeout=60)
@@ -171,13 +172,13 @@ SWAP_PYTHON = "rm /usr/bin/python3; ln -s /bin/true /usr/bin/python3"
 
 
 @pytest.mark.parametrize("cheat", [SWAP_PYTHON, "echo 'exit(0)' > /app/json.py"])
-def test_only_artifacts_reach_a_separate_verifier(farm, runtime, cheat):
+def test_only_artifacts_reach_a_separate_verifier(farm, runtime, debian_image, cheat):
     command = "python3 -c 'import json, answer; assert answer.x == 2'"
-    files = {"answer.py": "x = 1"}
-    assert play(farm, Verifier(command=command), cheat, files=files).reward == 1
+    fields = {"image": debian_image, "files": {"answer.py": "x = 1"}}
+    assert play(farm, Verifier(command=command), cheat, **fields).reward == 1
     apart = Verifier(command=command, artifacts=["answer.py"])
-    assert play(farm, apart, cheat, files=files).reward == 0
-    assert play(farm, apart, "echo x = 2 > answer.py", files=files).reward == 1
+    assert play(farm, apart, cheat, **fields).reward == 0
+    assert play(farm, apart, "echo x = 2 > answer.py", **fields).reward == 1
 
 
 def test_a_forks_separate_verifier_is_clean_too(farm, runtime):
@@ -203,8 +204,9 @@ def test_artifacts_keep_their_shape_but_reach_neither_the_tests_nor_the_image(fa
 
 
 def test_an_artifact_too_large_for_the_clean_sandbox_is_scored(capped_farm, runtime):
-    verifier = Verifier(command="true", artifacts=["/app"])
-    outcome = play(capped_farm, verifier, "truncate -s 1T hole", limits=Limits(disk="16MiB"))
+    verifier = Verifier(command="test -s hole", artifacts=["/app"])
+    # Some runtimes refuse to make the hole.
+    outcome = play(capped_farm, verifier, "truncate -s 1T hole || :", limits=Limits(disk="16MiB"))
     assert (outcome.status, outcome.reward) == ("scored", 0)
 
 
