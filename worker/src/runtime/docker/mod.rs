@@ -44,6 +44,9 @@ const CAPABILITIES: &[&str] = &[
 ];
 /// In a slot's folder. Named for this runtime, because what is in it belongs to root.
 const SCRATCH: &str = "docker-scratch";
+/// The most that Linux takes. Told of no limit, Docker leaves systemd's default in place, and then
+/// a few sandboxes at their own limits could keep the rest of the slot from starting a process.
+const SLOT_PIDS: i64 = 1 << 22;
 /// How long a guest has to clean up once its stream has closed.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -152,6 +155,7 @@ impl Docker {
             id_base,
             cgroups: true,
         };
+        plan.host.pids_limit = Some(SLOT_PIDS);
         plan.tmpfs(&setup.stage, "size=1m".into());
         plan.bind_read_only(door, "/door");
         plan.bind_read_only(machine.store.layers_dir(), &setup.layers);

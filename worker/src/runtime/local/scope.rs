@@ -11,6 +11,8 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 pub fn command(program: &str) -> Command {
     let mut command = Command::new("systemd-run");
     command.args(["--user", "--scope", "--quiet", "--collect", "--property=Delegate=yes"]);
+    // The default is meant for one program, and all of a slot's sandboxes would share it.
+    command.arg("--property=TasksMax=infinity");
     command.args(["--", "/usr/bin/env", "-i", program]);
     command
 }
