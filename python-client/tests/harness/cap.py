@@ -8,6 +8,7 @@ from pathlib import Path
 from harness import eventually
 
 MOUNT = Path("/sys/fs/cgroup")
+HAS_SYSTEMD = Path("/run/systemd/system").exists()
 MEMORY_BYTES = 2 << 30
 PIDS = 2048
 
@@ -18,26 +19,34 @@ class Cap:
         # Docker's systemd driver takes only a slice as a parent, and its other driver takes any.
         self.name = f"rollfarmtest{os.urandom(6).hex()}.slice"
         self.env = {"ROLLFARM_DOCKER_CGROUP_PARENT": self.name}
-        if not (MOUNT / "cgroup.controllers").exists():
+        self.unified = (MOUNT / "cgroup.controllers").exists()
+        if not self.unified:
             limits = {"memory": ("limit_in_bytes", MEMORY_BYTES), "pids": ("max", PIDS)}
             self.leaves = [MOUNT / controller / self.name / "farm" for controller in limits]
             for leaf, (controller, (key, limit)) in zip(self.leaves, limits.items(), strict=True):
                 leaf.mkdir(parents=True)
                 (leaf.parent / f"{controller}.{key}").write_text(str(limit))
-            return
-        self.leaves = [MOUNT / self.name / "farm"]
-        self.leaves[0].mkdir(parents=True)
-        for parent in MOUNT, MOUNT / self.name:
-            (parent / "cgroup.subtree_control").write_text("+memory +pids +cpu")
-        (MOUNT / self.name / "memory.max").write_text(str(MEMORY_BYTES))
-        (MOUNT / self.name / "pids.max").write_text(str(PIDS))
-        # systemd would otherwise put its own defaults back when Docker first uses the slice.
-        self._systemctl(
-            "set-property", "--runtime", self.name, f"MemoryMax={MEMORY_BYTES}", f"TasksMax={PIDS}"
-        )
+        elif HAS_SYSTEMD:
+            # It owns the tree, and would undo what is written there behind its back.
+            limits = f"MemoryMax={MEMORY_BYTES}", f"TasksMax={PIDS}"
+            subprocess.run(
+                ["systemctl", "set-property", "--runtime", self.name, *limits], check=True
+            )
+            subprocess.run(["systemctl", "start", self.name], check=True)
+            assert int((MOUNT / self.name / "pids.max").read_text()) == PIDS
+        else:
+            self.leaves = [MOUNT / self.name / "farm"]
+            self.leaves[0].mkdir(parents=True)
+            for parent in MOUNT, MOUNT / self.name:
+                (parent / "cgroup.subtree_control").write_text("+memory +pids +cpu")
+            (MOUNT / self.name / "memory.max").write_text(str(MEMORY_BYTES))
+            (MOUNT / self.name / "pids.max").write_text(str(PIDS))
 
     def confine(self, command):
         """The command, changed to start in a cgroup of its own inside the cap."""
+        if self.unified and HAS_SYSTEMD:
+            scope = "--scope", "--quiet", "--collect", "--property=Delegate=yes"
+            return ["systemd-run", *scope, f"--slice={self.name}", "--", *command]
         joins = "".join(
             f"mkdir {leaf}$$ && echo $$ >{leaf}$$/cgroup.procs && " for leaf in self.leaves
         )
@@ -62,5 +71,5 @@ class Cap:
 
     @staticmethod
     def _systemctl(*args):
-        if Path("/run/systemd/system").exists():
+        if HAS_SYSTEMD:
             subprocess.run(["systemctl", *args], capture_output=True)
