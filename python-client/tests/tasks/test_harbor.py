@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 import rollfarm
 from harness import ROOT
-from harness.images import imported
+from harness.images import Image, imported, tar
 from harness.pypi import installed
 from harness.tasks import harbor_task, reward_if
 
@@ -19,9 +20,13 @@ HARBOR = "harbor==0.26.0"
 
 
 @pytest.fixture(scope="session")
-def ubuntu(binary, debian_tar):
-    """Takes the place of the base image of Harbor's template, which is in a registry."""
-    return imported(binary, "ubuntu:24.04", debian_tar)
+def ubuntu(binary, busybox, tmp_path_factory):
+    """BusyBox and bash take the place of the template's base image, which is in a registry."""
+    libraries = re.findall(r"/\S+", subprocess.check_output(["ldd", "/bin/bash"], text=True))
+    bash = {p[1:]: {"data": Path(p).read_bytes(), "mode": 0o755} for p in ["/bin/bash", *libraries]}
+    archive = tmp_path_factory.mktemp("ubuntu") / "image.tar"
+    archive.write_bytes(Image(busybox, tar(bash)).saved())
+    return imported(binary, "ubuntu:24.04", archive)
 
 
 def append(path, text):

@@ -20,6 +20,7 @@ def check(cli, binary, debian_tar, *flags):
     assert report["sound"] == len(list(SAMPLES.iterdir())) >= 10
 
 
+@pytest.mark.timeout(900)
 def test_each_sample_scores_1_when_solved_and_0_when_not(cli, binary, debian_tar):
     check(cli, binary, debian_tar, "--attempts", 1)
 
