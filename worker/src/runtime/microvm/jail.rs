@@ -151,7 +151,7 @@ impl Jail {
     /// Waits for the monitor to end. As in a shell, a killed one has 128 plus the signal.
     pub async fn exit_code(&self) -> i32 {
         let status = self.status.wait().await;
-        status.and_then(|s| s.code().or(Some(128 + s.signal()?))).unwrap_or(1)
+        status.and_then(|s| s.code().or(s.signal().map(|signal| 128 + signal))).unwrap_or(1)
     }
 
     pub async fn stop(&self) -> anyhow::Result<()> {

@@ -32,7 +32,8 @@ const MAX_CLOCK_LAG: Duration = Duration::from_millis(3);
 const CLOCK_TRIES: usize = 4;
 /// How long a monitor may take to be seen to exit, once its machine's stream has ended.
 const EXIT_PATIENCE: Duration = Duration::from_secs(10);
-const KILLED_BY_SECCOMP: i32 = 128 + libc::SIGSYS;
+/// Firecracker catches the signal, and exits with a code of its own.
+const KILLED_BY_SECCOMP: [i32; 2] = [128 + libc::SIGSYS, 148];
 
 /// All that a machine is started from.
 pub struct Plan {
@@ -144,7 +145,7 @@ impl Vm {
             return breach;
         }
         let message = self.jail.stderr.explain(&format!("the monitor exited with {code}")).await;
-        if code == KILLED_BY_SECCOMP { Loss::died(message) } else { Loss::slot(message) }
+        if KILLED_BY_SECCOMP.contains(&code) { Loss::died(message) } else { Loss::slot(message) }
     }
 }
 
