@@ -37,6 +37,20 @@ need_docker() {
         fail "Docker does not answer; start it"
 }
 
+# Debian 12's own QEMU is too old for `microvm`, so it comes from the backports there.
+need_qemu() {
+    need_packages e2fsprogs xz-utils
+    command -v qemu-system-x86_64 >/dev/null && return
+    grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release || {
+        need_packages qemu-system-x86
+        return
+    }
+    as_root apt-get update -qq
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
+        --target-release bookworm-backports qemu-system-x86 ||
+        fail "cannot install QEMU; add bookworm-backports to apt's sources"
+}
+
 # Makes .venv, and puts it first on PATH.
 need_venv() {
     need_packages python3 python3-venv

@@ -16,7 +16,7 @@ from harness import ROOT
 from harness.cap import Cap
 from harness.processes import Cli, Server
 
-pytest_plugins = ["harness.images", "harness.scripts", "harness.selection"]
+pytest_plugins = ["harness.images", "harness.kernel", "harness.scripts", "harness.selection"]
 
 
 @pytest.fixture(scope="session")

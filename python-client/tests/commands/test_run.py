@@ -100,7 +100,7 @@ def test_flags_that_make_no_sense_exit_2(cli, flags):
     ("flags", "word"), [(["--untrusted"], "microvm"), (["--runtime", "dokcer"], "dokcer")]
 )
 def test_a_runtime_that_is_not_there_is_refused(cli, tasks, tmp_path, flags, word):
-    done = cli("run", tasks, *flags)
+    done = cli("run", tasks, *flags, env={"ROLLFARM_WORKER_RUNTIMES": "local"})
     assert (done.returncode, done.stdout) == (1, "")
     assert word in done.stderr.splitlines()[-1]
     assert not records(tmp_path / "rollouts", "episodes")

@@ -121,3 +121,26 @@ def alive(pids):
             return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
 
     return list(filter(lives, pids))
+
+
+def monitors(pid):
+    """The processes that run the virtual machines of a worker at or below `pid`."""
+    wardens = set(processes("rollfarm-warden"))
+    return [child for pid in descendants(pid) if pid in wardens for child in descendants(pid)]
+
+
+def walls(pid):
+    """How a process is confined."""
+    proc = Path(f"/proc/{pid}")
+    status = dict(line.split(":\t", 1) for line in (proc / "status").read_text().splitlines())
+    devices = (proc / "net/dev").read_text().splitlines()[2:]
+    paths = (Path(top, name) for top, _, names in os.walk(proc / "root") for name in names)
+    return {
+        "program": status["Name"],
+        "uid": int(status["Uid"].split()[1]),
+        "groups": status["Groups"].split(),
+        "capabilities": int(status["CapPrm"], 16),
+        "seccomp": status["Seccomp"] == "2",
+        "interfaces": [line.split(":")[0].strip() for line in devices],
+        "files": [f"/{path.relative_to(proc / 'root')}" for path in paths],
+    }

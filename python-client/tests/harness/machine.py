@@ -37,9 +37,12 @@ KERNEL_OPTIONS = (
 
 
 class Machine:
-    """Boots at once. Use it with `contextlib.closing`."""
+    """Boots at once. Use it with `contextlib.closing`.
 
-    def __init__(self, binary, *, memory="6G"):
+    One that runs `nested` machines has the host's clock, since its KVM stalls on the counted one.
+    """
+
+    def __init__(self, binary, *, memory="6G", nested=False):
         assert sys.version_info[:2] == PYTHON, f"the machine needs a .venv of Python {PYTHON}"
         assert shutil.which("qemu-system-x86_64"), "QEMU is missing; install qemu-system-x86"
         disk = debian_disk()
@@ -55,7 +58,8 @@ class Machine:
         self._shell, theirs = socket.socketpair()
         with theirs, open(self._console, "wb") as console:
             self._qemu = subprocess.Popen(
-                qemu(disk, memory, [source for source, _, _ in shares], theirs.fileno()),
+                qemu(disk, memory, [source for source, _, _ in shares], theirs.fileno())
+                + ([] if nested else ["-icount", CLOCK]),
                 env={"PATH": PATH, "TMPDIR": self._scratch.name},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -146,7 +150,7 @@ def qemu(disk, memory, shares, shell):
     command = [
         *("setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64"),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"),
-        *("-machine", "q35", "-accel", "tcg", "-cpu", CPU, "-icount", CLOCK, "-m", memory),
+        *("-machine", "q35", "-accel", "tcg", "-cpu", CPU, "-m", memory),
         *("-kernel", disk / "vmlinuz", "-initrd", disk / "initrd.img", "-append", KERNEL_OPTIONS),
         "-drive",
         f"file={option(disk / 'root.ext4')},format=raw,if=virtio,snapshot=on,cache=unsafe",

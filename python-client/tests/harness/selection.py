@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from harness import ROOT, RUNTIMES
+from harness import ROOT, RUNTIMES, RUNTIMES_ON_REQUEST
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -16,7 +16,10 @@ CONFORMANCE = ROOT / "python-client/tests/conformance"
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--runtime", action="append", choices=RUNTIMES, help="only this runtime; may be repeated"
+        "--runtime",
+        action="append",
+        choices=RUNTIMES + RUNTIMES_ON_REQUEST,
+        help="only this runtime; may be repeated",
     )
     parser.addoption("--all", action="store_true", help="also run the tests marked slow")
 
