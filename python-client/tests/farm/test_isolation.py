@@ -7,6 +7,7 @@ import pytest
 
 import rollfarm
 from harness import RUNTIMES, records
+from harness.kernel import KERNELS
 from harness.rpc import Rpc
 from rollfarm import Task, Verifier
 
@@ -36,9 +37,9 @@ def runtimes(request):
 
 
 @pytest.fixture
-def microvm(runtimes):
-    if "microvm" not in runtimes:
-        pytest.skip("--runtime leaves it out")
+def microvm(state_dir):
+    if not (state_dir / KERNELS).exists():
+        pytest.skip("this selection of tests prepares no guest kernel; pass --runtime microvm")
 
 
 @pytest.fixture
