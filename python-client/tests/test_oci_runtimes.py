@@ -68,10 +68,10 @@ def test_an_episode_on_runsc_has_gvisors_kernel_and_is_forked_and_graded(runsc, 
         found = dockerd.docker("inspect", "--format={{.HostConfig.Runtime}}", *containers)
         assert set(found.stdout.split()) == {"runsc"}
 
-        episode.shell("cd /tmp; echo kept > file")
+        episode.shell("rm -r /var/lib; mkdir /var/lib; cd /tmp; echo kept > file")
         timed_out_after(b"a", lambda timeout: episode.shell("echo a; sleep 999", timeout=timeout))
         (fork,) = episode.fork(1)
-        assert fork.shell("cat file; touch solved").stdout == b"kept\n"
+        assert fork.shell("cat file; ls -A /var/lib; touch solved").stdout == b"kept\n"
         assert (fork.verify().reward, episode.verify().reward) == (1, 0)
 
 
@@ -83,6 +83,13 @@ def test_a_policy_on_runsc_meets_its_own_limits_and_not_those_of_the_kernel(runs
         assert 5 < len(forks.stdout) < 16 and not forks.out_of_memory
         episode.shell("kill -9 -1; : > /tmp/solved")
         assert episode.verify().reward == 1
+
+
+def test_the_disk_limit_holds_in_tmp_on_runsc(runsc):
+    with runsc.episode(Task("disk", verifier=SOLVED, limits=Limits(disk="4MiB"))) as episode:
+        fill = "for n in 1 2 3; do head -c 3M /dev/zero > /tmp/$n; done; sleep 120"
+        assert episode.shell(fill).out_of_disk
+        assert episode.verify().end_reason == "out_of_disk"
 
 
 def test_python_answers_are_graded_on_runsc(runsc):

@@ -58,7 +58,7 @@ def test_forks_go_their_own_ways_and_record_their_parent(parent, farm, server):
 
 def test_every_kind_of_change_is_kept_through_generations(farm, runtime, debian_image):
     changes = [
-        "rm -r /usr/bin/make /usr/share/git-core; mkdir /usr/share/git-core; chmod 700 /etc/skel",
+        "rm -r /usr/bin/make /usr/share/git-core/templates; chmod 700 /etc/skel",
         "mv /etc/skel /etc/moved; echo a > /tmp/a; ln /tmp/a /tmp/b; ln -s a /tmp/c; mkfifo /tmp/d",
         "chown tester /tmp/a; chmod 4755 /tmp/a; touch -d @1000000 /tmp/b; rm /etc/moved/.bashrc",
     ]
@@ -74,6 +74,13 @@ def test_every_kind_of_change_is_kept_through_generations(farm, runtime, debian_
             (episode,) = episode.fork(1)
         assert episode.shell(listing).text.splitlines() == before.splitlines()
     episode.close()
+
+
+def test_a_folder_that_was_removed_and_made_again_is_empty_in_a_fork(farm, runtime, debian_image):
+    with farm.episode(Task(id="again", image=debian_image)) as episode:
+        assert episode.shell("cd /usr/share; rm -r git-core && mkdir git-core").exit_code == 0
+        with episode.fork(1)[0] as fork:
+            assert fork.shell("find git-core").stdout == b"git-core\n"
 
 
 def test_a_snapshot_keeps_fractions_of_a_second_in_file_times(parent):

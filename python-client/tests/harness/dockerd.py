@@ -32,6 +32,7 @@ class Dockerd:
             "pidfile": f"{self.folder}/pid",
             "cgroup-parent": f"/{cap.name}",
             "exec-opts": ["native.cgroupdriver=cgroupfs"],
+            "storage-driver": "overlay2",
             "bridge": "none",
             **dict.fromkeys(["iptables", "ip-forward", "ip-masq", "userland-proxy"], False),
             "runtimes": runtimes,

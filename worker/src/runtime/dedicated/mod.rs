@@ -107,6 +107,11 @@ impl Runtime for Dedicated {
         note(self.engine.has("apparmor"), "AppArmor profile docker-default");
         note(self.engine.has("selinux"), "confined by SELinux");
         note(self.engine.info.swap_limit != Some(true), "swap is not limited");
+        note(
+            !self.strict() && self.engine.info.driver.as_deref() == Some("fuse-overlayfs"),
+            "with the storage driver fuse-overlayfs, a snapshot can bring back old files in a \
+             folder of the image that was removed and made again; use overlay2",
+        );
         notes
     }
 
@@ -125,6 +130,9 @@ impl Dedicated {
     async fn start(&self, order: Order<'_>) -> Result<Started, Fault> {
         let Engine { docker, machine, info } = &self.engine;
         let mut plan = self.plan(order.spec)?;
+        if let Some(path) = self.oci.placeholder().filter(|_| !self.strict()) {
+            plan.bind_read_only(order.dir, path);
+        }
         plan.body.image = Some(machine.store.docker_image(&order.spec.image).await?);
         let container = Container::new(docker, &machine.home, order.id);
         let launch = async {

@@ -40,6 +40,12 @@ impl OciRuntime {
         Ok(Self { is_gvisor: is_runsc || name.contains("runsc") })
     }
 
+    /// runsc covers an empty /tmp with a tmpfs, which no snapshot or disk limit would reach. A mount
+    /// at this path keeps it from being empty.
+    pub fn placeholder(&self) -> Option<&'static str> {
+        self.is_gvisor.then_some("/tmp/.rollfarm")
+    }
+
     /// The container's memory and pids limits, for a sandbox with these. On gVisor the guest holds
     /// the sandbox's own, and the container's are only a backstop.
     pub fn outer_limits(&self, memory: u64, pids: u64) -> (u64, u64) {
