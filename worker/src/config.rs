@@ -15,6 +15,7 @@ pub struct Config {
     pub pool: crate::pool::Config,
     pub docker: crate::runtime::DockerConfig,
     pub microvm: crate::runtime::MicrovmConfig,
+    pub gvisor: crate::runtime::GvisorConfig,
     pub snapshots: crate::snapshot::Config,
     pub network: crate::egress::Config,
     /// Host folders that tasks may mount read-only, by name.

@@ -2,6 +2,7 @@
 //! accounts, and as its slot holds one sandbox at a time, what they gain is that sandbox's.
 
 use std::fs::File;
+use std::os::fd::FromRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
@@ -10,15 +11,21 @@ use anyhow::{Context, Result};
 use nix::mount::{MntFlags, MsFlags, umount2};
 
 use crate::jail::mounts;
+use crate::wire::HOST_CPU_ACCOUNT;
 
 pub struct Sentry {
     memory: File,
     cpu: File,
+    host_cpu: Option<File>,
 }
 
 impl Sentry {
     /// Mounts the accounts at `place` for long enough to open them.
-    pub fn open(place: &Path) -> Result<Self> {
+    pub fn open(place: &Path, has_host_account: bool) -> Result<Self> {
+        // SAFETY: the worker says that it opened this descriptor, which nothing else here uses.
+        let given = has_host_account.then(|| unsafe { File::from_raw_fd(HOST_CPU_ACCOUNT) });
+        // Unlike the one given, a copy is closed when a program starts.
+        let host_cpu = given.map(|file| file.try_clone()).transpose()?;
         let open = |controller: &str, file: &str| {
             mounts::fresh("cgroup", place, MsFlags::empty(), controller)?;
             let file = File::open(place.join(file)).with_context(|| format!("opening {file}"))?;
@@ -28,20 +35,32 @@ impl Sentry {
         Ok(Self {
             memory: open("memory", "memory.usage_in_bytes")?,
             cpu: open("cpuacct", "cpuacct.usage")?,
+            host_cpu,
         })
     }
 
     /// The accounts from now on.
     pub fn start_counting(&self) -> Result<Accounts> {
-        let sentry = Self { memory: self.memory.try_clone()?, cpu: self.cpu.try_clone()? };
-        Ok(Accounts { memory_before: read(&self.memory), cpu_before: read(&self.cpu), sentry })
+        let mut accounts = Accounts {
+            sentry: Self {
+                memory: self.memory.try_clone()?,
+                cpu: self.cpu.try_clone()?,
+                host_cpu: self.host_cpu.as_ref().map(File::try_clone).transpose()?,
+            },
+            memory_before: read(&self.memory),
+            wanted_before: read(&self.cpu),
+            granted_before: Duration::ZERO,
+        };
+        accounts.granted_before = accounts.cpu_granted().unwrap_or_default();
+        Ok(accounts)
     }
 }
 
 pub struct Accounts {
     sentry: Sentry,
     memory_before: u64,
-    cpu_before: u64,
+    wanted_before: u64,
+    granted_before: Duration,
 }
 
 impl Accounts {
@@ -49,13 +68,34 @@ impl Accounts {
         read(&self.sentry.memory).saturating_sub(self.memory_before)
     }
 
+    /// The Sentry counts all the time that a task wants a processor, even while the host has none
+    /// for it.
+    pub fn cpu_wanted(&self) -> Duration {
+        Duration::from_nanos(read(&self.sentry.cpu).saturating_sub(self.wanted_before))
+    }
+
+    /// What the host has given to the whole slot, the Sentry's own work included.
+    pub fn cpu_granted(&self) -> Option<Duration> {
+        let line = first_line(self.sentry.host_cpu.as_ref()?);
+        let total = match line.strip_prefix("usage_usec ") {
+            Some(microseconds) => Duration::from_micros(microseconds.parse().ok()?),
+            None => Duration::from_nanos(line.parse().ok()?),
+        };
+        Some(total.saturating_sub(self.granted_before))
+    }
+
+    /// Each account errs on the high side, so the lower is the truer.
     pub fn cpu_time(&self) -> Duration {
-        Duration::from_nanos(read(&self.sentry.cpu).saturating_sub(self.cpu_before))
+        self.cpu_wanted().min(self.cpu_granted().unwrap_or(Duration::MAX))
     }
 }
 
 fn read(file: &File) -> u64 {
-    let mut buffer = [0; 32];
+    first_line(file).parse().unwrap_or(0)
+}
+
+fn first_line(file: &File) -> String {
+    let mut buffer = [0; 64];
     let length = file.read_at(&mut buffer, 0).unwrap_or(0);
-    String::from_utf8_lossy(&buffer[..length]).trim().parse().unwrap_or(0)
+    String::from_utf8_lossy(&buffer[..length]).lines().next().unwrap_or_default().into()
 }

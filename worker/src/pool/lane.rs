@@ -20,6 +20,8 @@ use crate::state;
 const STARTS_PER_CORE: usize = 4;
 /// Sandboxes being destroyed at once, for each core. Beyond it, making new ones waits.
 const DESTROYS_PER_CORE: usize = 16;
+/// Empty slots that are kept for reuse, for each core.
+const EMPTY_PER_CORE: usize = 16;
 const DESTROY_TIMEOUT: Duration = Duration::from_secs(120);
 /// Sandboxes' host ids lie above those that `useradd` and Docker's `userns-remap` give out.
 const FIRST_ID: u32 = 1 << 30;
@@ -223,7 +225,8 @@ impl Lane {
     pub fn expire(&self, now: Instant) {
         let timeout = self.machine.config.pool.idle_timeout;
         let mut placement = lock(&self.placement);
-        placement.expire(now, timeout).iter().filter_map(started).for_each(|slot| slot.retire());
+        let expired = placement.expire(now, timeout, EMPTY_PER_CORE * cores());
+        expired.iter().filter_map(started).for_each(|slot| slot.retire());
         if self.abilities.warm_interpreter {
             placement.slots().filter_map(started).for_each(|s| s.interpreters.expire(now, timeout));
         }

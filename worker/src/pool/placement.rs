@@ -99,11 +99,15 @@ impl<S: Clone> Placement<S> {
         self.take_out(id);
     }
 
-    /// Forgets and returns the slots that have been empty for `timeout`.
-    pub fn expire(&mut self, now: Instant, timeout: Duration) -> Vec<S> {
-        let idle = |entry: &Entry<S>| entry.empty_since.is_some_and(|t| now - t >= timeout);
-        let ids: Vec<_> = self.slots.iter().filter(|(_, e)| idle(e)).map(|(id, _)| *id).collect();
-        ids.into_iter().filter_map(|id| Some(self.take_out(id)?.slot)).collect()
+    /// Forgets and returns the slots that have been empty for `timeout`, or for longer than `keep`
+    /// others have.
+    pub fn expire(&mut self, now: Instant, timeout: Duration, keep: usize) -> Vec<S> {
+        let empty =
+            self.slots.iter().filter_map(|(id, entry)| Some((now - entry.empty_since?, *id)));
+        let mut empty: Vec<_> = empty.collect();
+        empty.sort_unstable();
+        let kept = empty.partition_point(|(age, _)| *age < timeout).min(keep);
+        empty[kept..].iter().filter_map(|(_, id)| Some(self.take_out(*id)?.slot)).collect()
     }
 
     fn take_out(&mut self, id: u64) -> Option<Entry<S>> {
@@ -156,8 +160,19 @@ mod tests {
         placement.leave(seats[1], true, now);
         assert_eq!(seat(&mut placement, Some("a")), seats[0]);
         let minute = Duration::from_secs(60);
-        assert!(placement.expire(now, minute).is_empty());
-        assert_eq!(placement.expire(now + minute, minute), [seats[2]]);
+        assert!(placement.expire(now, minute, 1).is_empty());
+        assert_eq!(placement.expire(now + minute, minute, 1), [seats[2]]);
+    }
+
+    #[test]
+    fn of_too_many_empty_slots_those_that_have_been_empty_longest_go() {
+        let (mut placement, now) = (Placement::new(1, 1), Instant::now());
+        let seats = [(); 3].map(|()| seat(&mut placement, Some("a")));
+        let second = Duration::from_secs(1);
+        for (seat, later) in seats.into_iter().zip([1, 0, 2]) {
+            placement.leave(seat, true, now + second * later);
+        }
+        assert_eq!(placement.expire(now + second * 2, second * 60, 2), [seats[1]]);
     }
 
     #[test]

@@ -188,12 +188,14 @@ impl Sandbox {
     }
 
     /// Destroys a sandbox whose call has overstayed. The policy can stall its own sandbox, but not
-    /// a slot that is more than that sandbox.
+    /// a slot that can hold others too.
     pub async fn give_up(&self) -> Loss {
         let ping = request::Kind::Ping(guest::Ping {});
         let loss = match self.slot.ask_within(MEASURE_TIMEOUT, self.id, ping).await {
             Err(_) if self.slot.link.is_closed() => self.slot.loss().await,
-            Err(_) if self.lane.abilities.reused => Loss::slot("the slot stopped answering".into()),
+            Err(_) if self.lane.abilities.sandboxes_per_slot > 1 => {
+                Loss::slot("the slot stopped answering".into())
+            }
             _ => Loss::died("the sandbox stopped answering".into()),
         };
         let loss = self.hung.get_or_init(|| loss).clone();

@@ -5,6 +5,7 @@ mod cgroup;
 mod dedicated;
 mod docker;
 mod engine;
+mod gvisor;
 mod last_words;
 mod local;
 mod loss;
@@ -23,6 +24,7 @@ use rollfarm_guest::wire::Link;
 use rollfarm_proto::guest;
 
 pub use self::engine::Config as DockerConfig;
+pub use self::gvisor::Config as GvisorConfig;
 pub use self::loss::Loss;
 pub use self::microvm::Config as MicrovmConfig;
 pub use self::microvm::kernel::{Kernel, Source as KernelSource};
@@ -34,7 +36,8 @@ use crate::images::Store;
 use crate::state::Home;
 
 /// Every runtime, in the order in which they are tried as the default.
-pub(crate) const KINDS: &[Kind] = &[docker::KIND, dedicated::KIND, local::KIND, microvm::KIND];
+pub(crate) const KINDS: &[Kind] =
+    &[docker::KIND, dedicated::KIND, local::KIND, gvisor::KIND, microvm::KIND];
 
 /// The names of all runtimes.
 pub fn names() -> impl Iterator<Item = &'static str> {

@@ -13,6 +13,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::time::{Instant, sleep};
 
+use super::Init;
 use super::processes::{self, GLANCE, PATIENCE, Stat};
 use crate::sentry::Accounts;
 use crate::warm::Fork;
@@ -63,6 +64,7 @@ impl Tags {
 pub struct Family<'a> {
     pub tag: Tag,
     pub head: Head<'a>,
+    accounts: Option<&'a Accounts>,
 }
 
 #[derive(Clone, Copy)]
@@ -71,11 +73,21 @@ pub enum Head<'a> {
     Leader(Pid),
     /// The lasting shell, which bears the tag but outlives the command.
     Shell(Pid),
-    /// A fork that init cannot see, and the CPU time that the sandbox had used before it.
-    Apart(&'a Fork, &'a Accounts, Duration),
+    /// A fork that init cannot see, and the CPU time that the sandbox had wanted before it.
+    Apart(&'a Fork, Duration),
 }
 
-impl Family<'_> {
+impl<'a> Family<'a> {
+    pub fn new(init: &'a Init, tag: Tag, head: Head<'a>) -> Self {
+        Self { tag, head, accounts: init.limits.accounts.as_ref() }
+    }
+
+    /// On gVisor, the CPU time that the host has given so far. The family has had no more of it,
+    /// whatever [`Self::activity`] says.
+    pub fn cpu_granted(&self) -> Option<Duration> {
+        self.accounts?.cpu_granted()
+    }
+
     fn members(&self, among: Vec<Pid>) -> impl Iterator<Item = (Pid, Stat)> {
         let belongs = |pid: &Pid| match self.head {
             Head::Leader(leader) => *pid == leader || self.tag.is_on(*pid),
@@ -87,9 +99,8 @@ impl Family<'_> {
 
     /// The CPU time so far, and whether any member wants more right now.
     pub fn activity(&self) -> (Duration, bool) {
-        // The Sentry counts as CPU time all that a task spends wanting it.
-        if let Head::Apart(_, accounts, before) = self.head {
-            return (accounts.cpu_time().saturating_sub(before), false);
+        if let (Head::Apart(_, before), Some(accounts)) = (self.head, self.accounts) {
+            return (accounts.cpu_wanted().saturating_sub(before), false);
         }
         self.members(processes::all()).fold((Duration::ZERO, false), |(time, busy), (pid, stat)| {
             (time + stat.cpu_time, busy || stat.is_busy(pid))

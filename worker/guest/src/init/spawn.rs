@@ -37,7 +37,7 @@ impl Process {
         match (self, &init.limits.accounts) {
             (Self::Child(child), _) => Head::Leader(child.pid),
             (Self::Warm(fork), None) => Head::Leader(fork.pid),
-            (Self::Warm(fork), Some(accounts)) => Head::Apart(fork, accounts, accounts.cpu_time()),
+            (Self::Warm(fork), Some(accounts)) => Head::Apart(fork, accounts.cpu_wanted()),
         }
     }
 
@@ -73,7 +73,7 @@ pub async fn run(
         Ok(started) => started,
         Err(error) => return Ok(not_started(span, error, sink).await),
     };
-    let family = Family { tag, head: process.head(init) };
+    let family = Family::new(init, tag, process.head(init));
     let finished = SetOnce::new();
     let supervise = async {
         let stop = tokio::select! {

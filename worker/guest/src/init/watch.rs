@@ -45,7 +45,9 @@ pub async fn must_stop(bounds: &Bounds, family: &Family<'_>, sink: &Sink) -> Sto
 async fn spend(limit: Duration, family: &Family<'_>) {
     let gap = (limit / LOOKS).clamp(SHORTEST_GAP, LONGEST_GAP);
     let (mut used, mut slept) = (Duration::ZERO, Duration::ZERO);
-    while used < limit && slept < limit {
+    let granted_before = family.cpu_granted();
+    let granted = || Some(family.cpu_granted()?.saturating_sub(granted_before?));
+    while (used < limit || granted().is_some_and(|granted| granted < limit)) && slept < limit {
         let since = Instant::now();
         sleep(gap).await;
         let (now_used, busy) = family.activity();

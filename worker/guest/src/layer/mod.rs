@@ -6,6 +6,7 @@
 mod attributes;
 mod cursor;
 mod erofs;
+mod opaque;
 mod pack;
 mod remove;
 #[cfg(test)]
@@ -15,6 +16,7 @@ mod unpack;
 use std::io;
 
 pub use erofs::write_disk;
+pub use opaque::spell_out;
 pub use pack::{mend, pack};
 pub use remove::remove;
 pub(crate) use remove::remove_at;

@@ -17,9 +17,9 @@ use super::{OPAQUE, WHITEOUT};
 /// Writes one layer that has the effect of all of `layers`, of which the first is the top one.
 /// The same layers always give the same bytes.
 pub fn pack(layers: &[PathBuf], out: impl Write) -> io::Result<()> {
-    let mut packer = Packer { archive: Builder::new(out), links: HashMap::new() };
+    let mut packer = Packer::new(out);
     packer.add_contents(layers, Path::new(""))?;
-    packer.archive.into_inner()?.flush()
+    packer.finish()?.flush()
 }
 
 /// A layer to put on top of `layers`, if they need one.
@@ -33,11 +33,11 @@ pub fn mend(layers: &[PathBuf]) -> io::Result<Option<Vec<u8>>> {
     if folders.is_empty() {
         return Ok(None);
     }
-    let mut packer = Packer { archive: Builder::new(Vec::new()), links: HashMap::new() };
+    let mut packer = Packer::new(Vec::new());
     for (path, attributes) in &folders {
-        packer.add_empty(path, EntryType::Directory, attributes)?;
+        packer.add_folder(path, attributes)?;
     }
-    packer.archive.into_inner().map(Some)
+    packer.finish().map(Some)
 }
 
 /// Adds the folders whose attributes are hidden, each after the folders above it.
@@ -64,7 +64,7 @@ fn find_hidden(
 }
 
 /// Each name in a stack of folders, with its copies from the top down.
-fn list(stack: &[PathBuf]) -> io::Result<BTreeMap<OsString, Vec<PathBuf>>> {
+pub(super) fn list(stack: &[PathBuf]) -> io::Result<BTreeMap<OsString, Vec<PathBuf>>> {
     let mut names = BTreeMap::<_, Vec<_>>::new();
     for folder in stack {
         for entry in fs::read_dir(folder)? {
@@ -77,16 +77,16 @@ fn list(stack: &[PathBuf]) -> io::Result<BTreeMap<OsString, Vec<PathBuf>>> {
 
 /// The copies of a folder that show through.
 #[derive(Default)]
-struct Folder {
-    stack: Vec<PathBuf>,
+pub(super) struct Folder {
+    pub stack: Vec<PathBuf>,
     /// From the top copy that its layer lists.
-    listed: Option<Attributes>,
+    pub listed: Option<Attributes>,
     top_is_implied: bool,
-    is_opaque: bool,
+    pub is_opaque: bool,
 }
 
 impl Folder {
-    fn of(copies: Vec<PathBuf>) -> io::Result<Self> {
+    pub fn of(copies: Vec<PathBuf>) -> io::Result<Self> {
         let mut folder = Self::default();
         for copy in copies {
             let metadata = copy.symlink_metadata()?;
@@ -107,13 +107,31 @@ impl Folder {
     }
 }
 
-struct Packer<W: Write> {
+pub(super) struct Packer<W: Write> {
     archive: Builder<W>,
     /// The first path of each file that has several.
     links: HashMap<u64, PathBuf>,
 }
 
 impl<W: Write> Packer<W> {
+    pub fn new(out: W) -> Self {
+        Self { archive: Builder::new(out), links: HashMap::new() }
+    }
+
+    pub fn finish(self) -> io::Result<W> {
+        self.archive.into_inner()
+    }
+
+    pub fn add_folder(&mut self, path: &Path, attributes: &Attributes) -> io::Result<()> {
+        self.add_empty(path, EntryType::Directory, attributes)
+    }
+
+    pub fn add_whiteout(&mut self, path: &Path) -> io::Result<()> {
+        let mut whiteout = OsString::from(WHITEOUT);
+        whiteout.extend(path.file_name());
+        self.add_marker(&path.with_file_name(whiteout))
+    }
+
     fn add_contents(&mut self, stack: &[PathBuf], folder: &Path) -> io::Result<()> {
         for (name, copies) in list(stack)? {
             let path = folder.join(&name);
@@ -121,16 +139,14 @@ impl<W: Write> Packer<W> {
             if metadata.is_dir() {
                 let folder = Folder::of(copies)?;
                 if let Some(listed) = &folder.listed {
-                    self.add_empty(&path, EntryType::Directory, listed)?;
+                    self.add_folder(&path, listed)?;
                 }
                 if folder.is_opaque {
                     self.add_marker(&path.join(OPAQUE))?;
                 }
                 self.add_contents(&folder.stack, &path)?;
             } else if metadata.file_type().is_char_device() {
-                let mut whiteout = OsString::from(WHITEOUT);
-                whiteout.push(name);
-                self.add_marker(&folder.join(whiteout))?;
+                self.add_whiteout(&path)?;
             } else {
                 self.add_file(&path, &copies[0], &metadata)?;
             }

@@ -56,7 +56,9 @@ pub fn build(setup: &Setup, close_stream: impl FnOnce()) -> Result<(Stage, Optio
     let cgroups = setup.cgroups.then(|| Hierarchy::open(Path::new(place::ROOT))).transpose()?;
 
     let on_gvisor = setup.place() == Place::Gvisor;
-    let sentry = on_gvisor.then(|| Sentry::open(Path::new(place::ROOT))).transpose()?;
+    let sentry = on_gvisor
+        .then(|| Sentry::open(Path::new(place::ROOT), setup.host_cpu_account))
+        .transpose()?;
 
     let folders: BTreeMap<_, _> = (setup.folders.keys().enumerate())
         .map(|(index, name)| (name.clone(), PathBuf::from(format!("folder{index}"))))

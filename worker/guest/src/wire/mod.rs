@@ -14,6 +14,8 @@ pub use call::{Call, Event, Input, Link, Output};
 
 /// The id that frames use for the slot itself.
 pub const SLOT: u32 = 0;
+/// The descriptor that `Setup.host_cpu_account` speaks of.
+pub const HOST_CPU_ACCOUNT: i32 = 3;
 
 /// Why a call cannot go on.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]

@@ -151,9 +151,9 @@ impl Docker {
             stage: "/stage".into(),
             layers: "/layers".into(),
             scratch: "/scratch".into(),
-            folders: BTreeMap::new(),
             id_base,
             cgroups: true,
+            ..guest::Setup::default()
         };
         plan.host.pids_limit = Some(SLOT_PIDS);
         plan.tmpfs(&setup.stage, "size=1m".into());

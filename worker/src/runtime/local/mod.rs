@@ -168,6 +168,7 @@ impl Local {
             folders: folders.collect::<anyhow::Result<_>>()?,
             id_base: order.id_base,
             cgroups: !matches!(self.cgroups, Cgroups::Lacking { .. }),
+            ..guest::Setup::default()
         })
     }
 

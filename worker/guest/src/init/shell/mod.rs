@@ -70,7 +70,7 @@ impl Shell {
         let session = turn.insert(session);
 
         let bounds = request.bounds.unwrap_or_default();
-        let family = Family { tag: init.tags.next(), head: Head::Shell(session.process.pid) };
+        let family = Family::new(init, init.tags.next(), Head::Shell(session.process.pid));
         let finished = SetOnce::new();
         let supervise = async {
             let ended = tokio::select! {
