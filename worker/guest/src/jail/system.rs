@@ -6,6 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use nix::errno::Errno;
 use nix::mount::MsFlags;
 use rustix::net::{AddressFamily, SocketType};
 
@@ -134,5 +135,9 @@ pub fn start_network() -> Result<()> {
     };
     // SAFETY: SIOCSIFFLAGS reads one `ifreq`, which outlives the call.
     let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request) };
-    nix::errno::Errno::result(result).map(drop).context("bringing up the loopback")
+    match Errno::result(result) {
+        // gVisor lacks the call, and has the loopback up already.
+        Ok(_) | Err(Errno::ENOTTY) => Ok(()),
+        Err(errno) => Err(errno).context("bringing up the loopback"),
+    }
 }

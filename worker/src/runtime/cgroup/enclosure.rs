@@ -92,8 +92,10 @@ impl Enclosure {
         let path = self.file(&["cgroup.freeze", "freezer.state"]).ok_or(io::ErrorKind::NotFound)?;
         let words = if path.ends_with("cgroup.freeze") { ["0", "1"] } else { ["THAWED", "FROZEN"] };
         let file = OpenOptions::new().write(true).open(path)?;
-        // This fails only once the cgroup is gone.
-        Ok(move |frozen| drop(rustix::io::pwrite(&file, words[usize::from(frozen)].as_bytes(), 0)))
+        Ok(move |frozen| {
+            // This fails only once the cgroup is gone.
+            let _ = rustix::io::pwrite(&file, words[usize::from(frozen)].as_bytes(), 0);
+        })
     }
 
     /// The file that counts its CPU time.

@@ -2,7 +2,6 @@
 
 mod apparmor;
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
