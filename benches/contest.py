@@ -28,6 +28,8 @@ class Contender:
     """Sets it up for a concurrency."""
     seconds: float = 2.0
     concurrencies: Sequence[int] = CONCURRENCIES
+    ceiling: float | None = None
+    """A target for its own median."""
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Comparison:
 @dataclass
 class Benchmark:
     title: str
-    unit: Literal["episodes/s", "ms"]
+    unit: Literal["episodes/s", "ms", "% of a core"]
     contenders: list[Contender]
     comparisons: list[Comparison]
     rounds: int = 5

@@ -29,31 +29,31 @@ CONTAINER = "a container per episode"
 FORK = "an unsandboxed warm fork"
 
 
-def benchmark(rig: Rig) -> Benchmark:
-    path = str(
-        metadata.distribution("human-eval").locate_file("human_eval/data/HumanEval.jsonl.gz")
-    )
-    with gzip.open(path, "rt") as lines:
-        rows = [json.loads(line) for line in lines]
-    tasks = rollfarm.load_tasks(path)
-    pairs = [(task, row["canonical_solution"]) for task, row in zip(tasks, rows, strict=True)]
+class Problems:
+    def __init__(self) -> None:
+        package = metadata.distribution("human-eval")
+        path = str(package.locate_file("human_eval/data/HumanEval.jsonl.gz"))
+        with gzip.open(path, "rt") as lines:
+            self.rows = [json.loads(line) for line in lines]
+        self.tasks = rollfarm.load_tasks(path)
 
-    def program(row: dict[str, str], answer: str) -> str:
-        return f"{row['prompt']}{answer}\n{row['test']}\ncheck({row['entry_point']})\n"
+    def baseline(self, passes: Callable[[str], bool], threads: int, lap: int = 0) -> Turn:
+        """`passes` runs an answer and its tests as one script."""
 
-    programs = [program(row, row["canonical_solution"]) for row in rows]
+        def program(row: dict[str, str], answer: str) -> str:
+            return f"{row['prompt']}{answer}\n{row['test']}\ncheck({row['entry_point']})\n"
 
-    def baseline(passes: Callable[[str], bool], threads: int, lap: int = len(rows)) -> Turn:
         def work(index: int) -> None:
-            index %= len(rows)
-            expect(passes(programs[index]), True, rows[index]["task_id"])
+            index %= len(programs)
+            expect(passes(programs[index]), True, self.rows[index]["task_id"])
 
-        for row in rows[:WRONG_TRIES]:
+        programs = [program(row, row["canonical_solution"]) for row in self.rows]
+        for row in self.rows[:WRONG_TRIES]:
             expect(passes(program(row, WRONG)), False, row["task_id"])
-        return partial(rate, work, threads, lap=lap)
+        return partial(rate, work, threads, lap=lap or len(programs))
 
     @contextmanager
-    def ours(warm: bool, concurrency: int) -> Iterator[Turn]:
+    def ours(self, rig: Rig, runtime: str, warm: bool, concurrency: int) -> Iterator[Turn]:
         def turn(seconds: float) -> float:
             began, done = time.perf_counter(), 0
             while not done or time.perf_counter() - began < seconds:
@@ -63,10 +63,17 @@ def benchmark(rig: Rig) -> Benchmark:
             farm.flush()
             return done / (time.perf_counter() - began)
 
-        with rig.farm(worker_warm_interpreter=warm, worker_max_grades=concurrency) as farm:
-            for outcome in farm.grade((task, WRONG) for task in tasks[:WRONG_TRIES]):
+        answers = [row["canonical_solution"] for row in self.rows]
+        pairs = list(zip(self.tasks, answers, strict=True))
+        with rig.farm(runtime, worker_warm_interpreter=warm, worker_max_grades=concurrency) as farm:
+            for outcome in farm.grade((task, WRONG) for task in self.tasks[:WRONG_TRIES]):
                 expect(outcome.reward, 0.0, outcome)
             yield turn
+
+
+def benchmark(rig: Rig) -> Benchmark:
+    problems = Problems()
+    baseline, ours = problems.baseline, partial(problems.ours, rig, rig.runtime)
 
     @contextmanager
     def pool(threads: int) -> Iterator[Turn]:

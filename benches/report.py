@@ -17,6 +17,11 @@ def table(benchmark: Benchmark, standings: dict[str, Standing]) -> str:
             f"  {name:{width}}  {_figure(median(samples)):>10}  {_spread(samples):>20}"
             f"  {standing.concurrency:>7}"
         )
+    for contender in benchmark.contenders:
+        if contender.ceiling is not None:
+            met = median(standings[contender.name].samples) < contender.ceiling
+            verdict = "met" if met else "MISSED"
+            lines.append(f"  {contender.name}: target under {contender.ceiling:g}: {verdict}")
     for comparison in benchmark.comparisons:
         above, below = standings[comparison.ours].samples, standings[comparison.baseline].samples
         if benchmark.unit == "ms":

@@ -52,7 +52,7 @@ class Rig(ExitStack):
         )
 
     @contextmanager
-    def farm(self, **settings: object) -> Iterator[rollfarm.Farm]:
+    def farm(self, runtime: str | None = None, /, **settings: object) -> Iterator[rollfarm.Farm]:
         """A private farm. A setting is named like `worker_max_grades`."""
         settings |= {"worker_state_dir": self.folder / "state", "images_pull": False}
         env = {k: v for k, v in os.environ.items() if k != "ROLLFARM_URL"}
@@ -61,7 +61,7 @@ class Rig(ExitStack):
             env[f"ROLLFARM_{key.upper()}"] = text
         with tempfile.TemporaryDirectory(dir=self.folder) as out:
             with mock.patch.dict(os.environ, env, clear=True):
-                farm = rollfarm.connect(runtime=self.runtime, out=out)
+                farm = rollfarm.connect(runtime=runtime or self.runtime, out=out)
             with farm:
                 yield farm
             expect(any(Path(out).glob("steps/*/*.parquet")), True, "the farm recorded its steps")

@@ -2,19 +2,28 @@
 
 use std::fs;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use nix::errno::Errno;
 use nix::mount::MsFlags;
+use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use rustix::net::{AddressFamily, SocketType};
 
 use super::mounts::{self, INERT};
 use super::{Stage, Users, place};
 
 pub const HOST_NAME: &str = "sandbox";
-const DEVICES: [&str; 6] = ["full", "null", "random", "tty", "urandom", "zero"];
+/// Each with its major and minor number.
+const DEVICES: [(&str, u64, u64); 6] = [
+    ("full", 1, 7),
+    ("null", 1, 3),
+    ("random", 1, 8),
+    ("tty", 5, 0),
+    ("urandom", 1, 9),
+    ("zero", 1, 5),
+];
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
     ("stdin", "/proc/self/fd/0"),
@@ -51,17 +60,13 @@ pub fn build_templates(stage: &Path, owner: u32) -> Result<()> {
         Ok(path)
     };
     let dev = template(place::DEV)?;
-    for name in DEVICES {
+    for (name, ..) in DEVICES {
         fs::write(dev.join(name), "")?;
         mounts::bind(Path::new("/dev").join(name), dev.join(name))?;
         // A writable bind would carry its times from one sandbox to the next.
         mounts::seal(dev.join(name))?;
     }
-    for (name, target) in DEVICE_LINKS {
-        symlink(target, dev.join(name))?;
-    }
-    fs::create_dir(dev.join("pts"))?;
-    fs::create_dir(dev.join("shm"))?;
+    add_links_and_folders(&dev)?;
     let sys = template(place::SYS)?;
     let processors = Path::new("/sys").join(PROCESSORS);
     if processors.is_dir() {
@@ -88,9 +93,30 @@ pub fn build_templates(stage: &Path, owner: u32) -> Result<()> {
     Ok(())
 }
 
+fn add_links_and_folders(dev: &Path) -> std::io::Result<()> {
+    for (name, target) in DEVICE_LINKS {
+        symlink(target, dev.join(name))?;
+    }
+    fs::create_dir(dev.join("pts"))?;
+    fs::create_dir(dev.join("shm"))
+}
+
+/// gVisor opens no device for writing on a read-only mount, so there /dev is made anew each time.
+fn make_devices(dev: &Path) -> Result<()> {
+    mounts::fresh("tmpfs", dev, MsFlags::MS_NOSUID, "mode=755,size=64k")?;
+    for (name, major, minor) in DEVICES {
+        mknod(&dev.join(name), SFlag::S_IFCHR, Mode::empty(), makedev(major, minor))?;
+        fs::set_permissions(dev.join(name), fs::Permissions::from_mode(0o666))?;
+    }
+    Ok(add_links_and_folders(dev)?)
+}
+
 /// Mounts /dev and /sys in the working directory.
 pub fn mount_templates(stage: &Stage) -> Result<()> {
-    mounts::bind(stage.path.join(place::DEV), "dev")?;
+    match stage.sentry {
+        Some(_) => make_devices(Path::new("dev"))?,
+        None => mounts::bind(stage.path.join(place::DEV), "dev")?,
+    }
     mounts::bind(stage.path.join(place::SYS), "sys")
 }
 
