@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Component, Path};
 
-use rustix::fs::{CWD, Dir, FileType, Mode, OFlags, fstat, openat};
+use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, fstat, openat, statat};
 use rustix::path::Arg;
 
 const FOLDER: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
@@ -22,7 +22,14 @@ pub fn follow(parent: impl AsFd, path: impl Arg) -> io::Result<OwnedFd> {
 
 /// Opens a folder that is directly in `parent`, and is not a link.
 pub fn enter(parent: impl AsFd, name: impl Arg) -> io::Result<OwnedFd> {
-    Ok(openat(parent, name, FOLDER | OFlags::NOFOLLOW, Mode::empty())?)
+    let name = name.into_c_str()?;
+    let folder = openat(&parent, &*name, FOLDER | OFlags::NOFOLLOW, Mode::empty())?;
+    // gVisor follows a link all the same, if it is asked for a folder.
+    let (opened, named) = (fstat(&folder)?, statat(parent, &*name, AtFlags::SYMLINK_NOFOLLOW)?);
+    if (opened.st_dev, opened.st_ino) != (named.st_dev, named.st_ino) {
+        return Err(rustix::io::Errno::NOTDIR.into());
+    }
+    Ok(folder)
 }
 
 /// Opens a folder under `root`, through no link.

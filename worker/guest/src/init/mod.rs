@@ -54,7 +54,7 @@ struct Init {
     interpreter: Option<warm::Gate>,
     shell: Shell,
     ports: Ports,
-    idleness: Idleness,
+    idleness: Rc<Idleness>,
     frozen: Cell<bool>,
 }
 
@@ -99,7 +99,7 @@ pub fn run(stream: Duplex, heritage: Heritage) -> Result<()> {
             interpreter: heritage.interpreter,
             shell: Shell::default(),
             ports: Ports::default(),
-            idleness: Idleness::default(),
+            idleness: Rc::default(),
             frozen: Cell::new(false),
         });
         if init.limits.are_polled() {
@@ -123,15 +123,14 @@ pub fn run(stream: Duplex, heritage: Heritage) -> Result<()> {
             }
             let request = serve::decode_request(&frame)?;
             let (source, sink) = serve::accept(&endpoint, &frame);
+            // Only a process of the sandbox can make anything come of these.
+            let only_waits = matches!(request, request::Kind::Accept(_) | request::Kind::Watch(_));
+            let work = (!only_waits).then(|| init.idleness.start_work());
             let init = init.clone();
             spawn_local(async move {
-                // Only a process of the sandbox can make anything come of these.
-                let only_waits =
-                    matches!(request, request::Kind::Accept(_) | request::Kind::Watch(_));
-                let work = init.answer(request, source, &sink);
-                let answer =
-                    if only_waits { work.await } else { init.idleness.busy_with(work).await };
+                let answer = init.answer(request, source, &sink).await;
                 sink.reply(answer);
+                drop(work);
             });
         }
         Ok(())

@@ -8,7 +8,7 @@ use std::path::Path;
 use rustix::fs::{self, AtFlags, Dir, Mode};
 use rustix::io::Errno;
 
-use super::cursor::open_folder;
+use crate::folder::enter;
 
 /// Removes a file or a tree. It is no error if there is none.
 pub fn remove(path: &Path) -> io::Result<()> {
@@ -29,7 +29,7 @@ pub fn remove_at(parent: BorrowedFd, name: &[u8]) -> io::Result<()> {
             here = open_up(here.as_fd(), &folder)?;
             levels.extend([level, Level::new(folder, &here)?]);
         } else if let Some(above) = levels.last() {
-            here = open_folder(here.as_fd(), b"..")?;
+            here = enter(&here, "..")?;
             if identity(&here)? != above.identity {
                 return Err(io::Error::other("a folder was moved while it was being removed"));
             }
@@ -57,10 +57,10 @@ fn identity(folder: &OwnedFd) -> io::Result<(u64, u64)> {
 }
 
 fn open_up(parent: BorrowedFd, name: &[u8]) -> io::Result<OwnedFd> {
-    let folder = open_folder(parent, name).or_else(|error| match error.kind() {
+    let folder = enter(parent, name).or_else(|error| match error.kind() {
         io::ErrorKind::PermissionDenied => {
             fs::chmodat(parent, name, Mode::RWXU, AtFlags::empty())?;
-            open_folder(parent, name)
+            enter(parent, name)
         }
         _ => Err(error),
     })?;

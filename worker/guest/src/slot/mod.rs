@@ -202,10 +202,11 @@ impl Slot {
     /// Answers a call here, on a task of its own.
     fn answer(&self, request: &Frame, work: impl AsyncFnOnce(&Sink) -> Answer + 'static) {
         let (_, sink) = serve::accept(&self.endpoint, request);
-        let idleness = self.idleness.clone();
+        let busy = self.idleness.start_work();
         spawn_local(async move {
-            let answer = idleness.busy_with(work(&sink)).await;
+            let answer = work(&sink).await;
             sink.reply(answer);
+            drop(busy);
         });
     }
 

@@ -4,6 +4,7 @@
 //! is all that were sent, no work is on its way either, and none can start without another frame.
 
 use std::cell::Cell;
+use std::rc::Rc;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
@@ -41,12 +42,10 @@ impl Idleness {
         self.stirred.notify_one();
     }
 
-    pub async fn busy_with<T>(&self, work: impl Future<Output = T>) -> T {
+    /// Call it with no `await` since the frame that asks for the work was taken.
+    pub fn start_work(self: &Rc<Self>) -> Work {
         self.busy.update(|busy| busy + 1);
-        let result = work.await;
-        self.busy.update(|busy| busy - 1);
-        self.stir();
-        result
+        Work(self.clone())
     }
 
     /// Sends `Idle` whenever `is_idle`, which is told whether any work is under way, says so.
@@ -61,6 +60,16 @@ impl Idleness {
             let payload = Bytes::copy_from_slice(&self.taken.get().to_le_bytes());
             endpoint.post(Frame { sandbox: 0, call: 0, kind: Kind::Idle, payload });
         }
+    }
+}
+
+/// Keeps its side from being idle until it is dropped.
+pub struct Work(Rc<Idleness>);
+
+impl Drop for Work {
+    fn drop(&mut self) {
+        self.0.busy.update(|busy| busy - 1);
+        self.0.stir();
     }
 }
 
