@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from benches import agent, clone, empty, fork, humaneval, report, round_trip
+from benches import agent, clone, empty, fork, gvisor, humaneval, report, round_trip
 from benches.contest import hold
 from benches.rig import Rig
 
@@ -16,6 +16,9 @@ BENCHMARKS = {
     "agent": agent.benchmark,
     "round-trip": round_trip.benchmark,
     "fork": fork.benchmark,
+    "gvisor-humaneval": gvisor.humaneval,
+    "gvisor-files": gvisor.files,
+    "gvisor-idle": gvisor.idle,
     "clone": clone.benchmark,
 }
 

@@ -37,18 +37,31 @@ need_docker() {
         fail "Docker does not answer; start it"
 }
 
-# Debian 12's own QEMU is too old for `microvm`, so it comes from the backports there.
-need_qemu() {
-    need_packages e2fsprogs xz-utils
-    command -v qemu-system-x86_64 >/dev/null && return
+# Takes a program and its package, of which Debian 12's own is too old. There it comes from the
+# backports, on the mirror that apt already uses.
+need_recent() {
+    command -v "$1" >/dev/null && return
     grep -qs '^VERSION_CODENAME=bookworm' /etc/os-release || {
-        need_packages qemu-system-x86
+        need_packages "$2"
         return
     }
     as_root apt-get update -qq
-    as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
-        --target-release bookworm-backports qemu-system-x86 ||
-        fail "cannot install QEMU; add bookworm-backports to apt's sources"
+    if [ -z "$(mirror_of bookworm-backports)" ]; then
+        echo "deb $(mirror_of bookworm) bookworm-backports main" |
+            as_root tee /etc/apt/sources.list.d/bookworm-backports.list >/dev/null
+        as_root apt-get update -qq
+    fi
+    as_root env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -qq --no-install-recommends --target-release bookworm-backports "$2"
+}
+
+mirror_of() {
+    apt-get indextargets --format '$(REPO_URI)' "Codename: $1" | sed -n 1p
+}
+
+need_qemu() {
+    need_packages e2fsprogs xz-utils
+    need_recent qemu-system-x86_64 qemu-system-x86
 }
 
 # Makes .venv, and puts it first on PATH.

@@ -212,3 +212,9 @@ def test_a_member_of_the_docker_group_sweeps_files_that_belong_to_root(nobody):
 
     nobody.run("doctor", "--runtime", "docker", groups=["docker"])
     assert worker.everything() == []
+
+
+def test_gvisor_works_for_a_user_who_is_not_root(nobody):
+    output = nobody.run("exec", "--runtime", "gvisor", "--", "cat", "/proc/cmdline")
+    assert "gvisor" in output.splitlines()[-1]
+    assert list((nobody.state / "workers").iterdir()) == []

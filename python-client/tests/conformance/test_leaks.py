@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from harness import ROOT, eventually, records
-from harness.host import Footprint, Spinner, alive, kill
+from harness.host import Footprint, Spinner, alive, frozen_slot, kill
 from rollfarm import Limits, Task
 
 # Too much for memory, so that its files are on disk.
@@ -69,10 +69,10 @@ def test_a_killed_worker_is_swept_by_the_next_and_another_farm_is_untouched(
     pids = worker.processes()
 
     first.kill()
-    eventually(lambda: not alive(pids))
+    eventually(lambda: all(map(frozen_slot, alive(pids))))
     assert worker.everything()
     server.start_worker({"worker": {"runtimes": ["local"]}})
-    eventually(lambda: not worker.everything())
+    eventually(lambda: not worker.everything() and not alive(pids))
     assert episode.shell("kill -0 $! && echo alive").stdout == b"alive\n"
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import rollfarm
 from harness import eventually
-from harness.host import Footprint, alive, descendants, kill
+from harness.host import Footprint, alive, descendants, kill, thaw
 from rollfarm import Task, Verifier
 
 TASK = Task("test", verifier=Verifier(command="true"))
@@ -33,7 +33,7 @@ def test_a_killed_slot_is_replaced_and_its_episodes_are_farm_errors(serve, runti
     stepping, verifying = farm.episode(TASK), farm.episode(TASK)
     pids = worker.processes()
     kill(pids)
-    eventually(lambda: not alive(pids))
+    eventually(lambda: thaw(pids) or not alive(pids))
 
     with pytest.raises(rollfarm.EpisodeEnded) as ended:
         stepping.exec(["true"])
@@ -66,7 +66,7 @@ def test_a_sandbox_made_ahead_is_used_unless_it_has_died(serve, runtime):
     # Where the host cannot see into a slot, the slot has to die with it.
     pids = worker.processes()
     kill(list(filter(is_an_unused_sandbox, pids)) or pids)
-    eventually(lambda: metric(server, "rollfarm_ready_sandboxes") == 0)
+    eventually(lambda: thaw(pids) or metric(server, "rollfarm_ready_sandboxes") == 0)
     assert farm.episode(TASK).verify().reward == 1
 
 

@@ -1,6 +1,7 @@
 """What a worker has put on this machine, as seen from outside it."""
 
 import os
+import re
 import secrets
 import signal
 import subprocess
@@ -113,6 +114,25 @@ def kill(pids):
     for pid in pids:
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
+
+
+def frozen_slot(pid):
+    """The file that thaws the process's whole slot, and what to write there, if it is frozen."""
+    with suppress(OSError):
+        for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
+            _, controller, path = line.split(":", 2)
+            if controller in ("freezer", "") and re.search(r"rollfarm-\w+-slot-\d+$", path):
+                name, thawed = ("freezer.state", "THAWED") if controller else ("cgroup.freeze", "0")
+                file = Path(f"/sys/fs/cgroup/{controller}{path}/{name}")
+                return None if file.read_text().strip() == thawed else (file, thawed)
+    return None
+
+
+def thaw(pids):
+    """On cgroup v1, a frozen process that has been killed dies only when it is thawed."""
+    for file, thawed in set(filter(None, map(frozen_slot, pids))):
+        with suppress(OSError):
+            file.write_text(thawed)
 
 
 def alive(pids):

@@ -186,7 +186,9 @@ def serve() -> None:
                     report_exits(controls, poll, 0)
                 return
             descriptors = memoryview(rights[0][2]).cast("i").tolist() if rights else []
-            highest_descriptor = max(highest_descriptor, 0, *descriptors)
+            if not descriptors:
+                continue
+            highest_descriptor = max(highest_descriptor, *descriptors)
             try:
                 controls[fork(message[0], descriptors)] = descriptors[0]
                 poll.register(descriptors.pop(0), select.POLLRDHUP)

@@ -12,6 +12,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -72,7 +73,7 @@ pub fn exec<T>(
 
 /// An init's way of asking for forks.
 pub struct Gate {
-    interpreter: OwnedFd,
+    interpreter: Rc<OwnedFd>,
     namespaces: Vec<OwnedFd>,
     cgroup_doors: Vec<OwnedFd>,
     polled_disk: bool,
@@ -88,7 +89,7 @@ impl Gate {
     ) -> io::Result<Self> {
         let open = |name| Ok(File::open(format!("/proc/self/ns/{name}"))?.into());
         let namespaces = namespaces.iter().map(open).collect::<io::Result<_>>()?;
-        Ok(Self { interpreter, namespaces, cgroup_doors, polled_disk })
+        Ok(Self { interpreter: Rc::new(interpreter), namespaces, cgroup_doors, polled_disk })
     }
 
     /// `None` if no fork came, in which case nothing has run and `stdio` is untouched.
@@ -106,7 +107,10 @@ impl Gate {
         drop(theirs);
         let control = Stream::new(ours, Interest::READABLE).ok()?;
         match tokio::time::timeout(PATIENCE, numbers(&control)).await.ok()?.ok()?[..] {
-            [pid] => Some(Fork { pid: Pid::from_raw(i32::try_from(pid).ok()?), control }),
+            [pid] => {
+                let pid = Pid::from_raw(i32::try_from(pid).ok()?);
+                Some(Fork { pid, control, interpreter: self.interpreter.clone() })
+            }
             _ => None,
         }
     }
@@ -136,12 +140,15 @@ impl Gate {
 pub struct Fork {
     pub pid: Pid,
     control: Stream,
+    interpreter: Rc<OwnedFd>,
 }
 
 impl Fork {
     /// Has the interpreter kill it, which is the only way to reach one that is apart.
     pub fn kill(&self) {
         let _ = rustix::net::shutdown(&self.control, rustix::net::Shutdown::Write);
+        // gVisor does not wake a `poll` for that. An empty request does.
+        let _ = packet::send(&self.interpreter, &[0], &[]);
     }
 
     /// Its exit code, and what it used. Safe to cancel.
