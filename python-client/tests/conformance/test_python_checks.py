@@ -6,7 +6,7 @@ import duckdb
 import pandas
 import pytest
 
-from harness import answers
+from harness import answers, probe
 from harness.tasks import function_row, write_rows
 from rollfarm import Limits, Task, Verifier, load_tasks
 
@@ -150,6 +150,37 @@ def test_an_answer_cannot_pass_for_a_broken_task(farm, runtime):
     sources += ["import os; os.kill(os.getpid(), 9)", "import os; os.closerange(0, 99); 1 / 0"]
     outcomes = grade(farm, Verifier(python="assert True", on_failure=None), *sources)
     assert [(outcome.status, outcome.reward) for outcome in outcomes] == [("scored", 0)] * 4
+
+
+REACHES_FOR_ITS_PARENT = [
+    # A sibling, by CLONE_PARENT, and then a stop that is reported to a tracer.
+    "if libc.syscall(CLONE, 0x8000 | 17, 0, 0, 0, 0) == 0: os._exit(0)",
+    "libc.ptrace(0, 0, 0, 0); os.kill(os.getpid(), 10)",
+]
+
+
+def test_an_answer_cannot_take_the_interpreter_down_with_it(farm, runtime):
+    start = f"import ctypes, os, time; libc = ctypes.CDLL(None); CLONE = {probe.CLONE}"
+    attempts = [f"{start}\n{line}\ntime.sleep(0.2); 1 / 0" for line in REACHES_FOR_ITS_PARENT]
+    verifier = Verifier(python="assert True", timeout=3)
+    outcomes = grade(farm, verifier, "import time; time.sleep(0.5)", *attempts)
+    assert [outcome.reward for outcome in outcomes] == [1, 0, 0]
+
+
+def test_the_time_of_children_that_are_never_waited_for_counts(farm, runtime):
+    source = """
+import os, signal, time
+signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+for _ in range(30):
+    done, child_end = os.pipe()
+    if not os.fork():
+        while time.process_time() < 0.1: pass
+        os._exit(0)
+    os.close(child_end)
+    os.read(done, 1)
+"""
+    outcomes = grade(farm, Verifier(python="assert True", timeout=0.5), source)
+    assert verdicts(outcomes) == [("scored", 0, "timeout")]
 
 
 def test_a_check_that_no_answer_could_pass_is_the_tasks_error(farm, runtime, busybox_image):

@@ -3,13 +3,13 @@
 
 use std::fs::File;
 use std::os::fd::FromRawFd;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::mount::{MntFlags, MsFlags, umount2};
 
+use crate::cgroup::{cpu_time, read_anew};
 use crate::jail::mounts;
 use crate::wire::HOST_CPU_ACCOUNT;
 
@@ -76,12 +76,7 @@ impl Accounts {
 
     /// What the host has given to the whole slot, the Sentry's own work included.
     pub fn cpu_granted(&self) -> Option<Duration> {
-        let line = first_line(self.sentry.host_cpu.as_ref()?);
-        let total = match line.strip_prefix("usage_usec ") {
-            Some(microseconds) => Duration::from_micros(microseconds.parse().ok()?),
-            None => Duration::from_nanos(line.parse().ok()?),
-        };
-        Some(total.saturating_sub(self.granted_before))
+        Some(cpu_time(self.sentry.host_cpu.as_ref()?)?.saturating_sub(self.granted_before))
     }
 
     /// Each account errs on the high side, so the lower is the truer.
@@ -91,11 +86,5 @@ impl Accounts {
 }
 
 fn read(file: &File) -> u64 {
-    first_line(file).parse().unwrap_or(0)
-}
-
-fn first_line(file: &File) -> String {
-    let mut buffer = [0; 64];
-    let length = file.read_at(&mut buffer, 0).unwrap_or(0);
-    String::from_utf8_lossy(&buffer[..length]).lines().next().unwrap_or_default().into()
+    read_anew(file).trim().parse().unwrap_or(0)
 }

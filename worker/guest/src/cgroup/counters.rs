@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::time::Duration;
 
 use rollfarm_proto::guest::Usage;
 use rustix::fs::OFlags;
@@ -53,10 +54,15 @@ impl Counters<'_> {
         Ok(Usage { cpu_microseconds, peak_memory_bytes })
     }
 
-    pub fn oom_kills(&self) -> io::Result<OomKills> {
-        let file = if self.version == Version::V1 { "memory.oom_control" } else { "memory.events" };
-        let path = format!("{}/{file}", self.name);
-        folder::open_file(self.memory, path, OFlags::RDONLY, 0).map(OomKills)
+    pub fn meters(&self) -> io::Result<Meters> {
+        let (memory, cpu) = match self.version {
+            Version::V1 => ("memory.oom_control", "cpuacct.usage"),
+            Version::V2 => ("memory.events", "cpu.stat"),
+        };
+        let open = |root, file| {
+            folder::open_file(root, format!("{}/{file}", self.name), OFlags::RDONLY, 0)
+        };
+        Ok(Meters { memory: open(self.memory, memory)?, cpu: open(self.cpu, cpu)? })
     }
 }
 
@@ -64,25 +70,40 @@ fn number(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| line.strip_prefix(key)?.trim().parse().ok())
 }
 
-/// How many processes the kernel has killed at a cgroup's memory limit.
-pub struct OomKills(File);
+/// The counters that a sandbox's init reads, which cannot see its cgroup.
+pub struct Meters {
+    memory: File,
+    cpu: File,
+}
 
-impl OomKills {
-    pub fn count(&self) -> u64 {
-        let mut buffer = [0; 256];
-        let length = self.0.read_at(&mut buffer, 0).unwrap_or(0);
-        number(&String::from_utf8_lossy(&buffer[..length]), "oom_kill ").unwrap_or(0)
+impl Meters {
+    pub fn from_descriptors([memory, cpu]: [OwnedFd; 2]) -> Self {
+        Self { memory: memory.into(), cpu: cpu.into() }
+    }
+
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.memory.as_fd(), self.cpu.as_fd()]
+    }
+
+    /// How many processes the kernel has killed for want of memory.
+    pub fn oom_kills(&self) -> u64 {
+        number(&read_anew(&self.memory), "oom_kill ").unwrap_or(0)
+    }
+
+    pub fn cpu_time(&self) -> Option<Duration> {
+        cpu_time(&self.cpu)
     }
 }
 
-impl From<OwnedFd> for OomKills {
-    fn from(fd: OwnedFd) -> Self {
-        Self(fd.into())
-    }
+/// Reads `cpuacct.usage` or `cpu.stat`.
+pub fn cpu_time(file: &File) -> Option<Duration> {
+    let text = read_anew(file);
+    let version_2 = number(&text, "usage_usec ").map(Duration::from_micros);
+    version_2.or_else(|| number(&text, "").map(Duration::from_nanos))
 }
 
-impl AsFd for OomKills {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
+pub fn read_anew(file: &File) -> String {
+    let mut buffer = [0; 256];
+    let length = file.read_at(&mut buffer, 0).unwrap_or(0);
+    String::from_utf8_lossy(&buffer[..length]).into()
 }

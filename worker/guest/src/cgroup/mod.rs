@@ -14,7 +14,7 @@ use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use rollfarm_proto::guest::{Create, Usage};
 use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, unlinkat};
 
-pub use self::counters::{Counters, OomKills};
+pub use self::counters::{Counters, Meters, cpu_time, read_anew};
 use crate::folder;
 
 const CPU_PERIOD_MICROSECONDS: u64 = 100_000;
@@ -184,8 +184,8 @@ impl Group {
         self.counters().usage()
     }
 
-    pub fn oom_kills(&self) -> io::Result<OomKills> {
-        self.counters().oom_kills()
+    pub fn meters(&self) -> io::Result<Meters> {
+        self.counters().meters()
     }
 
     /// As the slot's pid namespace numbers them.

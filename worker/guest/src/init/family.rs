@@ -14,8 +14,8 @@ use nix::unistd::Pid;
 use tokio::time::{Instant, sleep};
 
 use super::Init;
+use super::limits::Limits;
 use super::processes::{self, GLANCE, PATIENCE, Stat};
-use crate::sentry::Accounts;
 use crate::warm::Fork;
 
 pub const MARK: Resource = Resource::RLIMIT_RSS;
@@ -64,7 +64,7 @@ impl Tags {
 pub struct Family<'a> {
     pub tag: Tag,
     pub head: Head<'a>,
-    accounts: Option<&'a Accounts>,
+    pub limits: &'a Limits,
 }
 
 #[derive(Clone, Copy)]
@@ -73,19 +73,13 @@ pub enum Head<'a> {
     Leader(Pid),
     /// The lasting shell, which bears the tag but outlives the command.
     Shell(Pid),
-    /// A fork that init cannot see, and the CPU time that the sandbox had wanted before it.
-    Apart(&'a Fork, Duration),
+    /// A fork that init cannot see.
+    Apart(&'a Fork),
 }
 
 impl<'a> Family<'a> {
     pub fn new(init: &'a Init, tag: Tag, head: Head<'a>) -> Self {
-        Self { tag, head, accounts: init.limits.accounts.as_ref() }
-    }
-
-    /// On gVisor, the CPU time that the host has given so far. The family has had no more of it,
-    /// whatever [`Self::activity`] says.
-    pub fn cpu_granted(&self) -> Option<Duration> {
-        self.accounts?.cpu_granted()
+        Self { tag, head, limits: &init.limits }
     }
 
     fn members(&self, among: Vec<Pid>) -> impl Iterator<Item = (Pid, Stat)> {
@@ -99,9 +93,6 @@ impl<'a> Family<'a> {
 
     /// The CPU time so far, and whether any member wants more right now.
     pub fn activity(&self) -> (Duration, bool) {
-        if let (Head::Apart(_, before), Some(accounts)) = (self.head, self.accounts) {
-            return (accounts.cpu_wanted().saturating_sub(before), false);
-        }
         self.members(processes::all()).fold((Duration::ZERO, false), |(time, busy), (pid, stat)| {
             (time + stat.cpu_time, busy || stat.is_busy(pid))
         })
@@ -111,7 +102,7 @@ impl<'a> Family<'a> {
     pub async fn kill(&self) {
         match self.head {
             Head::Leader(leader) => drop(nix::sys::signal::killpg(leader, Signal::SIGKILL)),
-            Head::Apart(fork, ..) => return fork.kill(),
+            Head::Apart(fork) => return fork.kill(),
             Head::Shell(_) => {}
         }
         let deadline = Instant::now() + PATIENCE;

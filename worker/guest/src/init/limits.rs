@@ -4,7 +4,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use nix::sys::resource::{Resource, UsageWho, getrusage};
+use nix::sys::resource::{Resource, UsageWho, getrlimit, getrusage};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::statvfs::{FsFlags, Statvfs, statvfs};
 use nix::sys::time::TimeValLike;
@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::processes::{self, Stat};
-use crate::cgroup::{Counters, OomKills};
+use crate::cgroup::{Counters, Meters};
 use crate::sentry::Accounts;
 
 /// How often memory is looked at while a command runs, and while only background jobs do.
@@ -30,7 +30,7 @@ const NEARLY_FULL: u64 = 16 * PAGE;
 
 pub struct Limits {
     asked: Create,
-    oom_kills: Option<OomKills>,
+    meters: Option<Meters>,
     pub accounts: Option<Accounts>,
     files_on_disk: bool,
     /// The mounts whose sizes hold the disk limit.
@@ -47,13 +47,13 @@ pub struct Limits {
 impl Limits {
     pub fn new(
         asked: Create,
-        oom_kills: Option<OomKills>,
+        meters: Option<Meters>,
         accounts: Option<Accounts>,
         files_on_disk: bool,
     ) -> Self {
         Self {
             asked: Create { root: None, ..asked },
-            oom_kills,
+            meters,
             accounts,
             files_on_disk,
             sized: sized_mounts(files_on_disk),
@@ -67,11 +67,16 @@ impl Limits {
     }
 
     pub fn are_polled(&self) -> bool {
-        self.oom_kills.is_none()
+        self.meters.is_none()
     }
 
     pub fn rlimits(&self) -> Vec<(Resource, u64, u64)> {
         let mut limits = vec![(Resource::RLIMIT_CORE, 0)];
+        // Descriptors in flight count against the sender's limit, but are added up for all who
+        // share its uid. So a sandbox must reach its own limit well before the guest would.
+        if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
+            limits.push((Resource::RLIMIT_NOFILE, most / 4 * 3));
+        }
         if self.files_on_disk {
             limits.push((Resource::RLIMIT_FSIZE, self.asked.disk_bytes));
         }
@@ -82,8 +87,23 @@ impl Limits {
         limits.into_iter().map(|(resource, limit)| (resource, limit, limit)).collect()
     }
 
+    /// The whole sandbox's, if anything counts it. Unlike /proc, this misses no process that was
+    /// never waited for.
+    pub fn cpu_clock(&self) -> Option<Duration> {
+        match &self.accounts {
+            Some(accounts) => Some(accounts.cpu_wanted()),
+            None => self.meters.as_ref()?.cpu_time(),
+        }
+    }
+
+    /// On gVisor, the CPU time that the host has given. The sandbox has had no more than that,
+    /// whatever its clock says.
+    pub fn cpu_granted(&self) -> Option<Duration> {
+        self.accounts.as_ref()?.cpu_granted()
+    }
+
     fn memory_kills(&self) -> u64 {
-        self.oom_kills.as_ref().map_or(self.polled_kills.get(), OomKills::count)
+        self.meters.as_ref().map_or(self.polled_kills.get(), Meters::oom_kills)
     }
 
     pub fn note_out_of_disk(&self) {

@@ -26,7 +26,7 @@ pub use self::launch::{Launch, Stdio};
 use self::limits::Limits;
 use self::ports::Ports;
 use self::shell::Shell;
-use crate::cgroup::{Counters, OomKills};
+use crate::cgroup::{Counters, Meters};
 use crate::children::Children;
 use crate::jail::seccomp;
 use crate::sentry::Accounts;
@@ -39,7 +39,7 @@ use crate::wire::serve::{self, Answer, DONE, Endpoint, Sink, Source, failure};
 /// What an init is given by whoever made its sandbox.
 pub struct Heritage {
     /// Absent if no cgroup holds the sandbox's limits.
-    pub oom_kills: Option<OomKills>,
+    pub meters: Option<Meters>,
     /// Present on gVisor.
     pub accounts: Option<Accounts>,
     pub interpreter: Option<warm::Gate>,
@@ -67,8 +67,8 @@ pub fn run_dedicated(stream: Duplex) -> Result<()> {
     seccomp::install_allow_list()?;
     seccomp::install(&filters.sandbox)?;
     seccomp::install(&filters.polled_disk)?;
-    let oom_kills = Counters::of_container(|counters| counters.oom_kills()).ok();
-    run(stream, Heritage { oom_kills, accounts: None, interpreter: None, files_on_disk: true })
+    let meters = Counters::of_container(|counters| counters.meters()).ok();
+    run(stream, Heritage { meters, accounts: None, interpreter: None, files_on_disk: true })
 }
 
 /// Serves until the stream ends. Its exit then ends every process in the sandbox.
@@ -89,12 +89,7 @@ pub fn run(stream: Duplex, heritage: Heritage) -> Result<()> {
         };
         let init = Rc::new(Init {
             children,
-            limits: Limits::new(
-                create,
-                heritage.oom_kills,
-                heritage.accounts,
-                heritage.files_on_disk,
-            ),
+            limits: Limits::new(create, heritage.meters, heritage.accounts, heritage.files_on_disk),
             tags: Tags::default(),
             interpreter: heritage.interpreter,
             shell: Shell::default(),

@@ -37,7 +37,7 @@ impl Process {
         match (self, &init.limits.accounts) {
             (Self::Child(child), _) => Head::Leader(child.pid),
             (Self::Warm(fork), None) => Head::Leader(fork.pid),
-            (Self::Warm(fork), Some(accounts)) => Head::Apart(fork, accounts.cpu_wanted()),
+            (Self::Warm(fork), Some(_)) => Head::Apart(fork),
         }
     }
 

@@ -45,12 +45,15 @@ pub async fn must_stop(bounds: &Bounds, family: &Family<'_>, sink: &Sink) -> Sto
 async fn spend(limit: Duration, family: &Family<'_>) {
     let gap = (limit / LOOKS).clamp(SHORTEST_GAP, LONGEST_GAP);
     let (mut used, mut slept) = (Duration::ZERO, Duration::ZERO);
-    let granted_before = family.cpu_granted();
-    let granted = || Some(family.cpu_granted()?.saturating_sub(granted_before?));
+    let limits = family.limits;
+    let (clock_before, granted_before) = (limits.cpu_clock(), limits.cpu_granted());
+    let clock = || Some(limits.cpu_clock()?.saturating_sub(clock_before?));
+    let granted = || Some(limits.cpu_granted()?.saturating_sub(granted_before?));
     while (used < limit || granted().is_some_and(|granted| granted < limit)) && slept < limit {
         let since = Instant::now();
         sleep(gap).await;
-        let (now_used, busy) = family.activity();
+        let (seen, busy) = family.activity();
+        let now_used = clock().unwrap_or(seen);
         if !busy {
             // A gap that load has stretched counts as a plain one.
             slept += since.elapsed().min(gap).saturating_sub(now_used.saturating_sub(used));

@@ -18,7 +18,7 @@ use rollfarm_proto::guest::{Create, Request, Root, StartInterpreter, request};
 use super::root::{self, BadRoot, Changes};
 use super::seccomp::{self, Filters};
 use super::{Spawner, Stage, Users, map_own_ids, mounts, place, privileges, system};
-use crate::cgroup::OomKills;
+use crate::cgroup::Meters;
 use crate::init::{self, Heritage};
 use crate::sentry::Sentry;
 use crate::stream::Duplex;
@@ -34,7 +34,7 @@ pub struct Gifts {
     pub socket: OwnedFd,
     /// The other end of such a socket.
     pub interpreter: Option<OwnedFd>,
-    pub oom_kills: Option<OomKills>,
+    pub meters: Option<Meters>,
     pub cgroup_doors: Vec<OwnedFd>,
 }
 
@@ -61,12 +61,12 @@ impl Spawner {
         let channel = self.spawn(matches!(plan, request::Kind::Create(_)))?;
         let (root, changes) = layout(stage, id, &plan);
         let mut message = id.to_le_bytes().to_vec();
-        message.extend([gifts.interpreter.is_some(), gifts.oom_kills.is_some()].map(u8::from));
+        message.extend([gifts.interpreter.is_some(), gifts.meters.is_some()].map(u8::from));
         Request { kind: Some(plan) }.encode(&mut message)?;
         let descriptors: Vec<BorrowedFd<'_>> = [gifts.socket.as_fd()]
             .into_iter()
             .chain(gifts.interpreter.as_ref().map(AsFd::as_fd))
-            .chain(gifts.oom_kills.as_ref().map(AsFd::as_fd))
+            .chain(gifts.meters.iter().flat_map(Meters::descriptors))
             .chain(gifts.cgroup_doors.iter().map(AsFd::as_fd))
             .collect();
         // If the child is gone, its last words say more than this error would.
@@ -142,7 +142,10 @@ fn receive_plan(channel: &OwnedFd) -> Result<(u32, request::Kind, Gifts)> {
     let gifts = Gifts {
         socket: next()?,
         interpreter: (warm == 1).then(&mut next).transpose()?,
-        oom_kills: (metered == 1).then(&mut next).transpose()?.map(OomKills::from),
+        meters: match metered {
+            1 => Some(Meters::from_descriptors([next()?, next()?])),
+            _ => None,
+        },
         cgroup_doors: descriptors.collect(),
     };
     let plan = Request::decode(plan)?.kind.context("an empty plan")?;
@@ -218,10 +221,7 @@ impl Child<'_> {
         seccomp::install(&self.filters.sandbox)?;
         privileges::keep(privileges::SANDBOX)?;
         self.finish(changes)?;
-        Ok((
-            gifts.socket,
-            Heritage { oom_kills: gifts.oom_kills, accounts, interpreter, files_on_disk },
-        ))
+        Ok((gifts.socket, Heritage { meters: gifts.meters, accounts, interpreter, files_on_disk }))
     }
 
     /// Returns only on failure.

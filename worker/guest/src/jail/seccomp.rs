@@ -100,9 +100,10 @@ pub struct Filters {
 impl Filters {
     pub fn compile() -> Result<Self> {
         let mut rules = always(BUILDING);
-        let new_namespace =
-            NAMESPACES.map(|flag| (SeccompCmpOp::MaskedEq(flag as u64), flag as u64));
-        rules.insert(libc::SYS_clone, first_argument(new_namespace)?);
+        // A warm fork's parent is the interpreter, which must get no child of the policy's.
+        let flags = NAMESPACES.into_iter().chain([libc::CLONE_PARENT]).map(|flag| flag as u64);
+        let any_flag = flags.map(|flag| (SeccompCmpOp::MaskedEq(flag), flag));
+        rules.insert(libc::SYS_clone, first_argument(any_flag)?);
         let interpreter = refuse(rules.clone(), libc::EPERM)?;
         rules.insert(libc::SYS_setns, Vec::new());
         // Root could otherwise starve or kill init by lowering its limits.

@@ -28,7 +28,7 @@ impl Interpreters {
         let broken = |error| failure(Cause::Guest, error);
         let (ours, socket) = packet::pair().map_err(broken)?;
         let id = start.id;
-        let gifts = Gifts { socket, interpreter: None, oom_kills: None, cgroup_doors: Vec::new() };
+        let gifts = Gifts { socket, interpreter: None, meters: None, cgroup_doors: Vec::new() };
         let plan = request::Kind::StartInterpreter(start);
         let pid =
             slot.make(move |shop| Ok(shop.spawner.make(&shop.stage, 0, plan, gifts)?.pid)).await?;

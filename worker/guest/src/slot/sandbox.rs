@@ -121,7 +121,7 @@ impl Sandbox {
             }
         }
         let group = self.body.borrow().as_ref().and_then(|body| body.group.clone());
-        Err(if group.is_some_and(|group| group.oom_kills().is_ok_and(|kills| kills.count() > 0)) {
+        Err(if group.is_some_and(|group| group.meters().is_ok_and(|m| m.oom_kills() > 0)) {
             failure(Cause::OutOfMemory, "the sandbox was killed at its memory limit")
         } else {
             failure(Cause::SandboxDied, "the sandbox's first process died")
@@ -255,7 +255,7 @@ fn make(
     let gifts = Gifts {
         socket,
         interpreter,
-        oom_kills: group.as_ref().map(Group::oom_kills).transpose()?,
+        meters: group.as_ref().map(Group::meters).transpose()?,
         cgroup_doors: group.as_ref().map(Group::doors).transpose()?.unwrap_or_default(),
     };
     Ok((workshop.spawner.make(&workshop.stage, id, request::Kind::Create(plan), gifts)?, group))

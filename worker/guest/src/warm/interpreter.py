@@ -208,6 +208,12 @@ def report_exits(controls: dict[int, int], poll: select.poll, options: int = os.
         pid, status, used = os.wait4(-1, options)
         if pid == 0:
             return
+        # A fork can ask to be traced by its parent, and pass that on to its own children.
+        if os.WIFSTOPPED(status):
+            os.kill(pid, _signal.SIGKILL)
+            continue
+        if pid not in controls:
+            continue
         control = controls.pop(pid)
         microseconds = (used.ru_utime + used.ru_stime) * 1e6
         try:
