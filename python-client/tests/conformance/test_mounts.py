@@ -2,7 +2,7 @@
 
 import pytest
 
-from rollfarm import EpisodeEnded, Task
+from rollfarm import EpisodeEnded, Refused, Task, Verifier
 
 
 def test_a_named_folder_is_read_only_and_only_where_asked_for(serve, runtime, tmp_path):
@@ -26,6 +26,25 @@ def test_a_named_folder_is_read_only_and_only_where_asked_for(serve, runtime, tm
         with farm.episode(Task(id="plain")) as episode:
             assert episode.exec(["test", "-e", "/mnt/deep/data"]).exit_code == 1
     assert sorted(path.name for path in data.iterdir()) == ["out", "rows"]
+
+
+def test_a_policy_that_blocks_a_mount_point_cannot_fork_and_is_scored(serve, runtime, tmp_path):
+    (tmp_path / "data").mkdir()
+    server = serve({"worker": {"runtimes": [runtime]}, "mounts": {"data": str(tmp_path / "data")}})
+    task = Task(id="blocked", mounts={"/data/wheels": "data"}, verifier=Verifier(command="false"))
+    with server.connect(runtime=runtime) as farm:
+        for block in "touch /data", "ln -s /d /data":
+            with farm.episode(task) as episode:
+                moved = episode.exec(["sh", "-c", f"mv /data /d && {block}"], user="root")
+                if moved.exit_code == 0:
+                    with pytest.raises(Refused, match="in the way of the mount at /data/wheels"):
+                        episode.fork(1)
+                else:
+                    # Not every overlay can rename the folder.
+                    with episode.fork(1)[0] as fork:
+                        assert fork.verify().status == "scored"
+                outcome = episode.verify()
+                assert (outcome.status, outcome.reward) == ("scored", 0)
 
 
 @pytest.mark.parametrize("name", ["weights", "usr", "/etc"])

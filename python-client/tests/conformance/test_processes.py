@@ -43,6 +43,12 @@ def test_a_timeout_ends_the_commands_processes_and_no_others(episode):
     assert [line for line in command_lines(episode) if line.startswith("sleep")] == ["sleep 1001"]
 
 
+def test_a_timeout_ends_daemons_after_the_shell_has_set_its_limits(episode):
+    assert episode.shell("ulimit -m 500000").exit_code == 0
+    timed_out_after(b"began", lambda timeout: episode.shell(DAEMONS, timeout=timeout))
+    assert [line for line in command_lines(episode) if line.startswith("sleep")] == []
+
+
 def test_a_timeout_of_exec_ends_its_children_too(episode):
     episode.exec(["sh", "-c", "sleep 1001 &"], timeout=120)
     timed_out_after(b"began", lambda timeout: episode.exec(["sh", "-c", DAEMONS], timeout=timeout))

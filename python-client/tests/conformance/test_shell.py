@@ -1,5 +1,6 @@
 """No command wedges the lasting shell."""
 
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -42,6 +43,43 @@ def test_exit_keeps_the_directory_and_exported_variables(episode):
     episode.shell("cd /tmp; export A='a b'")
     assert episode.shell("exit 3").exit_code == 3
     assert episode.shell('pwd; echo "$A"').stdout == b"/tmp\na b\n"
+
+
+def test_a_trap_on_exit_runs_and_costs_no_state(episode):
+    episode.shell("f() { echo f; }; trap 'echo \"it'\\''s\" $? >>/tmp/ran\n# done' EXIT")
+    episode.shell("B=1")
+    assert episode.shell("cd /tmp; export A=2; exit 3").exit_code == 3
+    assert episode.shell("pwd; echo $A $B; f; cat ran").stdout == b"/tmp\n2 1\nf\nit's 3\n"
+
+
+def test_text_that_looks_like_the_shells_own_variables_outlasts_it(episode):
+    text = "a'\"\\\nUID=1000\nRANDOM\n#verbatim\ndeclare -x PPID=1\nz"
+    function = "f() { cat <<BASH\nit's\nUID=1000\nBASH\n}; g() { echo g; }"
+    episode.shell(f"export A={shlex.quote(text)}; B=$A; {function}")
+    episode.shell("exit")
+    assert episode.shell('echo "$A$B"; f; g').text == f"{text}{text}\nit's\nUID=1000\ng\n"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "set -r",
+        "enable -n .",
+        "enable -n command",
+        "command() { echo hi; }",
+        "command() { :; }; builtin() { :; }; unset() { :; }",
+        "ulimit -n 4",
+        "mv /dev/shm/.shell-0 /dev/shm/moved",
+    ],
+)
+def test_a_shell_that_can_run_no_more_commands_is_replaced(episode, command):
+    episode.shell("cd /tmp; B=1; f() { echo f; }")
+    result = episode.shell(command, timeout=120)
+    assert (result.exit_code, result.timed_out) == (0, False)
+    assert (
+        episode.shell("echo once >>ran; pwd; echo $B; f; cat ran").stdout == b"/tmp\n1\nf\nonce\n"
+    )
+    assert next_works(episode)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +151,12 @@ def test_a_shell_that_is_not_bash_lasts_and_survives_too(farm, runtime, busybox_
         for command, code in ('echo "never', 2), ("cat", 0), ("exit 3", 3), ("kill -9 $$", 137):
             assert episode.shell(command, timeout=120).exit_code == code
             assert episode.shell("echo $A $PWD | sort").stdout == b"1 /tmp\n"
+        for command in "command() { echo hi; }", "ulimit -m 500000":
+            assert episode.shell(command, timeout=120).exit_code == 0
+            assert next_works(episode)
+        episode.shell("B='a\nUID=1000\nz'; trap 'echo $? >/tmp/ran' EXIT")
+        assert episode.shell("A=2; exit 3").exit_code == 3
+        assert episode.shell('echo $A "$B"; cat ran').stdout == b"2 a\nUID=1000\nz\n3\n"
         for hang in "sleep 1000", "while :; do :; done":
             assert episode.shell(hang, timeout=0.3).timed_out
             assert next_works(episode)

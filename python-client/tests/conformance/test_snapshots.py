@@ -89,6 +89,35 @@ def test_a_snapshot_keeps_fractions_of_a_second_in_file_times(parent):
         assert fork.shell("stat -c %.2Y given").stdout == b"1000000.25\n"
 
 
+def test_a_fork_keeps_a_changed_etc_hosts(farm, runtime, busybox_image):
+    with farm.episode(Task(id="hosts", image=busybox_image)) as episode:
+        with episode.fork(1)[0] as fork:
+            assert b"sandbox" in fork.read("/etc/hosts")
+        assert episode.shell("echo '10.0.0.9 db' >/etc/hosts").exit_code == 0
+        with episode.fork(1)[0] as child, child.fork(1)[0] as grandchild:
+            assert child.read("/etc/hosts") == grandchild.read("/etc/hosts") == b"10.0.0.9 db\n"
+
+
+def test_a_fork_keeps_extended_attributes(parent):
+    def python(episode, code):
+        result = episode.exec(["python3", "-c", f"import os; {code}"])
+        assert result.exit_code == 0, result.stderr
+        return result.stdout
+
+    python(parent, "os.setxattr('given', 'user.note', b'kept')")
+    with parent.fork(1)[0] as fork:
+        assert python(fork, "print(os.getxattr('given', 'user.note'))") == b"b'kept'\n"
+
+
+def test_a_fork_keeps_file_capabilities(parent):
+    bind_service = "bytes.fromhex('0100000200040000' + '00' * 12)"
+    give = f"import os; os.setxattr('given', 'security.capability', {bind_service})"
+    show = "import os; print(os.getxattr('given', 'security.capability')[4:8].hex())"
+    assert parent.exec(["python3", "-c", give], user="root").stderr == b""
+    with parent.fork(1)[0] as fork:
+        assert fork.exec(["python3", "-c", show]).stdout == b"00040000\n"
+
+
 def test_a_fork_of_an_untouched_fork_keeps_the_shell(parent):
     parent.shell("cd /tmp; export A=1")
     with parent.fork(1)[0] as child, child.fork(1)[0] as grandchild:
@@ -192,11 +221,13 @@ def test_a_paused_episode_can_be_forked_and_verified(parent):
 
 
 def test_a_running_step_goes_on_through_a_snapshot_but_forbids_a_pause(parent):
+    parent.shell("B=1; f() { echo f; }")
     with ThreadPoolExecutor(1) as threads:
         running = threads.submit(parent.shell, "touch began; until [ -e go ]; do sleep 0.02; done")
         eventually(lambda: parent.exec(["test", "-e", "began"]).exit_code == 0)
         assert refused(parent.pause) == "FAILED_PRECONDITION"
         with parent.fork(1)[0] as fork:
             assert fork.read("began") == b""
+            assert fork.shell("echo $B; f").stdout == b"1\nf\n"
         parent.write("go", b"")
         assert running.result().exit_code == 0

@@ -2,6 +2,7 @@
 
 mod pack;
 mod unpack;
+mod xattrs;
 
 pub use pack::{Packer, Upper};
 pub use unpack::unpack;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::io::{self, Read, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail};
 use rustix::fs::{AtFlags, FileType, OFlags, Stat, fgetxattr, readlinkat, statat};
 use tar::{Builder, EntryType, Header};
 
+use super::xattrs;
 use crate::folder;
 
 const MAX_DEPTH: usize = 256;
@@ -84,7 +85,8 @@ impl<W: Write> Packer<W> {
 
     /// Stores a folder itself, without what it holds.
     pub fn add_folder(&mut self, folder: &OwnedFd, path: &Path) -> io::Result<()> {
-        let mut header = self.header(&rustix::fs::fstat(folder)?, EntryType::Directory)?;
+        let mut header =
+            self.header(&rustix::fs::fstat(folder)?, EntryType::Directory, Some(folder.as_fd()))?;
         self.builder.append_data(&mut header, path, io::empty())
     }
 
@@ -119,7 +121,7 @@ impl<W: Write> Packer<W> {
             FileType::RegularFile => self.add_file(parent, name, path, &stat)?,
             FileType::Symlink => {
                 let target = readlinkat(parent, name, Vec::new())?;
-                let mut header = self.header(&stat, EntryType::Symlink)?;
+                let mut header = self.header(&stat, EntryType::Symlink, None)?;
                 self.builder.append_link(
                     &mut header,
                     path,
@@ -131,7 +133,7 @@ impl<W: Write> Packer<W> {
                 self.add_marker(&path.with_file_name(OsStr::from_bytes(&marker)))?;
             }
             FileType::Fifo if self.upper.is_some() => {
-                let mut header = self.header(&stat, EntryType::Fifo)?;
+                let mut header = self.header(&stat, EntryType::Fifo, None)?;
                 self.builder.append_data(&mut header, path, io::empty())?;
             }
             _ => {}
@@ -148,7 +150,7 @@ impl<W: Write> Packer<W> {
     ) -> io::Result<()> {
         let identity = (stat.st_dev, stat.st_ino);
         if let Some(first) = self.linked.get(&identity).cloned() {
-            let mut header = self.header(stat, EntryType::Link)?;
+            let mut header = self.header(stat, EntryType::Link, None)?;
             return self.builder.append_link(&mut header, path, first);
         }
         let file = folder::open_file(parent, name, OFlags::RDONLY | OFlags::NOFOLLOW, 0)?;
@@ -162,13 +164,14 @@ impl<W: Write> Packer<W> {
         if stat.st_nlink > 1 && self.upper.is_some() {
             self.linked.insert(identity, path.into());
         }
-        let mut header = self.header(stat, EntryType::Regular)?;
+        let mut header = self.header(stat, EntryType::Regular, Some(file.as_fd()))?;
         header.set_size(size);
         // The archive stays well formed even if the file changes size meanwhile.
         self.builder.append_data(&mut header, path, file.chain(io::repeat(0)).take(size))
     }
 
-    fn add_marker(&mut self, path: &Path) -> io::Result<()> {
+    /// Stores an empty file.
+    pub fn add_marker(&mut self, path: &Path) -> io::Result<()> {
         let mut header = blank_header(EntryType::Regular);
         self.builder.append_data(&mut header, path, io::empty())
     }
@@ -180,12 +183,20 @@ impl<W: Write> Packer<W> {
         fgetxattr(folder, name, &mut value).ok().map(|_| value[0])
     }
 
-    fn header(&mut self, stat: &Stat, kind: EntryType) -> io::Result<Header> {
+    fn header(
+        &mut self,
+        stat: &Stat,
+        kind: EntryType,
+        file: Option<BorrowedFd>,
+    ) -> io::Result<Header> {
         let base = self.upper.as_ref().map_or(0, |upper| upper.base);
         // Build tools compare times to the nanosecond, and a header holds only seconds.
         if self.upper.is_some() {
             let time = format!("{}.{:09}", stat.st_mtime.max(0), stat.st_mtime_nsec);
-            self.builder.append_pax_extensions([("mtime", time.as_bytes())])?;
+            let xattrs = file.map(xattrs::records).unwrap_or_default();
+            let xattrs = xattrs.iter().map(|(key, value)| (&**key, &**value));
+            self.builder
+                .append_pax_extensions([("mtime", time.as_bytes())].into_iter().chain(xattrs))?;
         }
         let mut header = blank_header(kind);
         header.set_mode(stat.st_mode & 0o7777);

@@ -1,13 +1,14 @@
 //! Mounts a sandbox's root: image layers and host folders below, its own changes above.
 
 use std::fmt;
+use std::io::ErrorKind;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use nix::mount::MsFlags;
 use rollfarm_proto::guest::{Create, Folder, Root};
-use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid, chownat, mkdirat};
+use rustix::fs::{AtFlags, Gid, Mode, OFlags, Uid, chownat, mkdirat, statat};
 
 use super::mounts::{self, INERT};
 use super::system::HOST_NAME;
@@ -16,6 +17,9 @@ use crate::folder;
 
 /// The kernel cuts mount options off at a page.
 const MAX_OPTIONS: usize = 4095;
+/// A snapshot has this file if its sandbox had replaced or removed /etc/hosts. No sandbox sees it,
+/// since /proc is mounted over it.
+pub const HOSTS_CHANGED: &str = "proc/hosts-changed";
 
 /// The request is at fault, not the slot.
 #[derive(Debug)]
@@ -78,13 +82,10 @@ pub fn mount(stage: &Stage, root: &Root, changes: Changes) -> Result<()> {
     let overlays = Overlays::prepare(stage, changes)?;
     let target = stage.path.join(place::ROOT);
 
-    // Like Docker, replace an image's /etc/hosts; but keep the one that a snapshot has of ours.
-    let hosts_are_ours = layers.iter().any(|(_, layer)| {
-        folder::enter(layer, "etc")
-            .and_then(|etc| folder::read_start(etc, "hosts", OFlags::NOFOLLOW, 4096))
-            .is_ok_and(|hosts| hosts.contains(HOST_NAME))
-    });
-    let top = if hosts_are_ours { place::TOP } else { place::TOP_WITH_HOSTS };
+    // Like Docker, replace an image's /etc/hosts; but keep what a snapshot has made of ours.
+    let keeps_hosts =
+        layers.iter().any(|(_, layer)| has_our_hosts(layer) || has_changed_hosts(layer));
+    let top = if keeps_hosts { place::TOP } else { place::TOP_WITH_HOSTS };
     let lower = [Path::new("..").join(top)].into_iter().chain(root.layers.iter().map(Into::into));
     overlays.mount(0, lower.collect(), &target)?;
 
@@ -101,6 +102,32 @@ pub fn mount(stage: &Stage, root: &Root, changes: Changes) -> Result<()> {
     for shared in &root.mounts {
         let inside = mount_point(stage, &target, shared)?;
         mounts::bind(stage.path.join(source(stage, shared)?), target.join(inside))?;
+    }
+    Ok(())
+}
+
+/// Whether a layer or a root has an /etc/hosts that names the sandbox.
+pub fn has_our_hosts(root: &OwnedFd) -> bool {
+    folder::enter(root, "etc")
+        .and_then(|etc| folder::read_start(etc, "hosts", OFlags::NOFOLLOW, 4096))
+        .is_ok_and(|hosts| hosts.contains(HOST_NAME))
+}
+
+fn has_changed_hosts(layer: &OwnedFd) -> bool {
+    HOSTS_CHANGED.split_once('/').is_some_and(|(above, name)| {
+        folder::enter(layer, above)
+            .is_ok_and(|above| statat(above, name, AtFlags::SYMLINK_NOFOLLOW).is_ok())
+    })
+}
+
+/// Fails if a live root has a file or a link where its snapshot would need a mount point.
+pub fn check_mount_points(live: &OwnedFd, root: &Root) -> Result<()> {
+    for Folder { path, .. } in root.grafts.iter().chain(&root.mounts) {
+        if let Err(error) = folder::descend(live, Path::new(path))
+            && !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::PermissionDenied)
+        {
+            return Err(error).context(format!("something is in the way of the mount at {path}"));
+        }
     }
     Ok(())
 }

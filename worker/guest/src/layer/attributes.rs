@@ -15,7 +15,7 @@ use super::invalid;
 /// can be kept on every file system, and says nothing to a sandbox.
 pub const IMPLIED: Timespec = Timespec { tv_sec: 2, tv_nsec: 0 };
 
-const CAPABILITY: &str = "security.capability";
+pub const CAPABILITY: &str = "security.capability";
 // overlayfs hides names under `user.overlay.` from the sandboxes of a user who is not root.
 const NOTED_OWNER: &str = "user.overlay.rollfarm.owner";
 const NOTED_CAPABILITY: &str = "user.overlay.rollfarm.capability";
@@ -148,7 +148,7 @@ fn is_root() -> bool {
 }
 
 /// An archive may not speak to overlayfs, which would follow its redirects, or to an LSM.
-fn is_kept(xattr: &str) -> bool {
+pub fn is_kept(xattr: &str) -> bool {
     let for_overlay =
         xattr.starts_with("user.overlay.") || xattr.starts_with("user.fuseoverlayfs.");
     xattr == CAPABILITY || (xattr.starts_with("user.") && !for_overlay)
@@ -165,7 +165,7 @@ fn set_xattr(file: BorrowedFd, name: &str, value: &[u8]) -> io::Result<()> {
 }
 
 /// Tries a small buffer first, since most files have no extended attribute.
-fn read_sized(read: impl Fn(&mut [u8]) -> Result<usize, Errno>) -> Result<Vec<u8>, Errno> {
+pub fn read_sized(read: impl Fn(&mut [u8]) -> Result<usize, Errno>) -> Result<Vec<u8>, Errno> {
     let within = |size| {
         let mut buffer = vec![0; size];
         let length = read(&mut buffer)?;

@@ -3,7 +3,7 @@
 //! Root keeps the archive's owners. Anyone else owns every file, and notes the true owner in an
 //! extended attribute, so that packing the layer again loses nothing.
 
-mod attributes;
+pub(crate) mod attributes;
 mod cursor;
 mod erofs;
 mod opaque;

@@ -32,8 +32,10 @@ pub async fn send(slot: &Slot, sandbox: &Sandbox, sink: &Sink) -> Answer {
     let grafts = sandbox.plan.root.iter().flat_map(|root| &root.grafts);
     let grafts: Vec<PathBuf> =
         grafts.map(|graft| graft.path.trim_start_matches('/').into()).collect();
+    let plan = sandbox.plan.root.clone().unwrap_or_default();
     let (sender, mut chunks) = mpsc::channel(CHUNKS_AHEAD);
     let packing = tokio::task::spawn_blocking(move || {
+        root::check_mount_points(&files.root, &plan)?;
         let out = BufWriter::with_capacity(MAX_CHUNK, Chunks(sender));
         pack(Packer::layer(out, upper), &files, &grafts)
     });
@@ -61,6 +63,9 @@ fn pack(mut packer: Packer<impl Write>, files: &Made, grafts: &[PathBuf]) -> any
             packer.add_folder(&folder::descend(&files.root, path)?, path)?;
         }
         packer.add_contents(&upper, path, merged)?;
+    }
+    if !root::has_our_hosts(&files.root) {
+        packer.add_marker(Path::new(root::HOSTS_CHANGED))?;
     }
     Ok(packer.finish()?.flush()?)
 }

@@ -29,22 +29,27 @@ const BUFFER: usize = 64 * 1024;
 /// In the order of a walk: each folder is followed by all that is in it.
 type Changes = BTreeMap<PathBuf, ChangeType>;
 
-/// The layer's tar archive. Paths that are `bound` from the host are left out.
+/// The layer's tar archive. What is under `binds`, which are bound from the host, is left out.
 pub fn changes(
     container: Container,
-    bound: impl Fn(&Path) -> bool + Send + 'static,
+    binds: Vec<PathBuf>,
 ) -> BoxStream<'static, Result<Bytes, Loss>> {
     let (reader, writer) = tokio::io::duplex(BUFFER);
     let writing = tokio::spawn(async move {
         let changes = container.docker.container_changes(&container.name).await?;
         let changes = changes.into_iter().flatten().map(|change| (change.path.into(), change.kind));
+        let bound = |path: &Path| binds.iter().any(|bind| path.starts_with(bind));
         let changes: Changes = changes.filter(|(path, _): &(PathBuf, _)| !bound(path)).collect();
         anyhow::ensure!(
             !changes.keys().any(|path| path.to_string_lossy().starts_with(FILESTORE)),
             "runsc hides them; give it the option {WRITE_THROUGH}"
         );
         let out = BufWriter::with_capacity(BUFFER, SyncIoBridge::new(writer));
-        tokio::task::spawn_blocking(move || write_layer(&container, &changes, out)).await?
+        tokio::task::spawn_blocking(move || {
+            check_mount_points(&container, &changes, &binds)?;
+            write_layer(&container, &changes, out)
+        })
+        .await?
     });
     let failure = stream::once(writing)
         .filter_map(async |written| written.map_err(anyhow::Error::from).flatten().err().map(Err));
@@ -53,6 +58,35 @@ pub fn changes(
         .chain(failure)
         .map_err(|error| Loss::Refused(format!("Docker cannot give the changes: {error:#}")))
         .boxed()
+}
+
+/// Fails if there is a file or a link where a container of the snapshot would need a mount point.
+fn check_mount_points(
+    container: &Container,
+    changes: &Changes,
+    binds: &[PathBuf],
+) -> anyhow::Result<()> {
+    for bind in binds {
+        for above in
+            bind.ancestors().filter(|path| changes.get(*path).is_some_and(|kind| *kind != DELETED))
+        {
+            let mut archive = download(container, above);
+            let first = archive.entries()?.next().transpose()?;
+            anyhow::ensure!(
+                first.is_some_and(|entry| entry.header().entry_type().is_dir()),
+                "something is in the way of the mount at {}",
+                bind.display()
+            );
+        }
+    }
+    Ok(())
+}
+
+fn download(container: &Container, path: &Path) -> Archive<impl Read> {
+    let options = DownloadFromContainerOptions { path: path.to_string_lossy().into() };
+    let download = container.docker.download_from_container(&container.name, Some(options));
+    let download = StreamReader::new(download.map_err(io::Error::other).boxed());
+    Archive::new(SyncIoBridge::new(download))
 }
 
 fn write_layer(container: &Container, changes: &Changes, out: impl Write) -> anyhow::Result<()> {
@@ -107,10 +141,7 @@ fn append_path(
     changes: &Changes,
     layer: &mut Builder<impl Write>,
 ) -> anyhow::Result<()> {
-    let options = DownloadFromContainerOptions { path: path.to_string_lossy().into() };
-    let download = container.docker.download_from_container(&container.name, Some(options));
-    let download = StreamReader::new(download.map_err(io::Error::other).boxed());
-    let mut archive = Archive::new(SyncIoBridge::new(download));
+    let mut archive = download(container, path);
     let parent = path.parent().unwrap_or(path);
     for entry in archive.entries()?.take(if whole { usize::MAX } else { 1 }) {
         let entry = entry?;

@@ -4,7 +4,7 @@ mod diff;
 mod disk;
 mod oci;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -227,9 +227,7 @@ impl Slot for DedicatedSlot {
             let why = "with docker.strict, files are in tmpfs, which Docker cannot snapshot";
             return Some(stream::iter([Err(Loss::Refused(why.into()))]).boxed());
         }
-        let binds = self.binds.clone();
-        let bound = move |path: &Path| binds.iter().any(|bind| path.starts_with(bind));
-        Some(diff::changes(self.container.clone(), bound))
+        Some(diff::changes(self.container.clone(), self.binds.clone()))
     }
 
     fn post_mortem<'a>(&'a self, reason: &'a str) -> BoxFuture<'a, Loss> {

@@ -26,6 +26,7 @@ use super::family::{Family, Head};
 use super::spawn::not_started;
 use super::watch::{Stop, must_stop};
 use super::{Init, Launch};
+use crate::children::KILLED;
 use crate::wire::MAX_SHELL_STATE;
 use crate::wire::frame::Kind;
 use crate::wire::serve::Sink;
@@ -42,11 +43,33 @@ impl Shell {
     pub async fn run(&self, init: &Init, request: guest::Shell, sink: &Sink) -> Exit {
         let mut turn = tokio::select! {
             biased;
-            () = sink.cancelled() => return init.limits.start().exit(crate::children::KILLED),
+            () = sink.cancelled() => return init.limits.start().exit(KILLED),
             turn = self.session.lock() => turn,
         };
+        // A shell that is unfit to begin the command makes way for a new one.
+        let exit = match self.attempt(init, &mut turn, &request, sink).await {
+            Err(_) => self.attempt(init, &mut turn, &request, sink).await,
+            exit => exit,
+        };
+        if let Some(session) = turn.as_mut().filter(|session| session.is_alive())
+            && state::may_define(&request.command)
+        {
+            let written = session.take_stock().await;
+            self.state.borrow_mut().update(&written);
+        }
+        exit.unwrap_or_else(|exit| exit)
+    }
+
+    /// The error says that the command never began.
+    async fn attempt(
+        &self,
+        init: &Init,
+        turn: &mut Option<Session>,
+        request: &guest::Shell,
+        sink: &Sink,
+    ) -> Result<Exit, Exit> {
         let span = init.limits.start();
-        let context = request.context.unwrap_or_default();
+        let context = request.context.clone().unwrap_or_default();
         let mut prepare = async || {
             let session = match turn.take().filter(Session::is_alive) {
                 Some(session) => session,
@@ -65,7 +88,7 @@ impl Shell {
         };
         let ([stdout, stderr], session) = match prepared {
             Ok(prepared) => prepared,
-            Err(error) => return not_started(span, error, sink).await,
+            Err(error) => return Ok(not_started(span, error, sink).await),
         };
         let session = turn.insert(session);
 
@@ -76,7 +99,7 @@ impl Shell {
             let ended = tokio::select! {
                 biased;
                 code = session.run(family.tag) => (code, None),
-                stop = must_stop(&bounds, &family, sink) => (crate::children::KILLED, Some(stop)),
+                stop = must_stop(&bounds, &family, sink) => (Some(KILLED), Some(stop)),
             };
             if ended.1.is_some() {
                 session.interrupt(&family).await;
@@ -89,15 +112,18 @@ impl Shell {
             capture(stdout, Kind::Stdout, bounds.output_bytes, sink, &finished),
             capture(stderr, Kind::Stderr, bounds.output_bytes, sink, &finished),
         );
-        Exit {
+        let exit = Exit {
             timed_out: stop == Some(Stop::TimedOut),
             output_truncated: cut_stdout || cut_stderr,
-            ..span.exit(code)
-        }
+            ..span.exit(code.unwrap_or(KILLED))
+        };
+        if code.is_some() { Ok(exit) } else { Err(exit) }
     }
 
     async fn start(&self, init: &Init, context: &Context) -> io::Result<Session> {
         self.collect_state();
+        // First, or its removal could take a new desk that has been given the same path.
+        self.desk.take();
         let launch = Launch::prepare(init, context.clone())?;
         let desk = Rc::new(Desk::new(&launch.identity)?);
         self.desk.replace(Some(desk.clone()));

@@ -1,6 +1,7 @@
 //! One shell process, and the lines that init says to it.
 //!
 //! Each builtin is written `\command NAME`, which no alias or function of that name can replace.
+//! A shell that a command has left unfit for these lines is killed, and another takes its place.
 
 use std::fs::File;
 use std::io;
@@ -13,7 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::time::timeout;
 
 use super::desk::{COMMAND, Desk, OUTPUTS, STATE};
-use super::state::{END, WHOLE};
+use super::state::{self, END, VERBATIM, WHOLE};
 use crate::children::Child;
 use crate::init::family::{Family, Tag};
 use crate::init::spawn::pipe;
@@ -37,11 +38,21 @@ const PROMPTING: Duration = Duration::from_millis(250);
 const PROMPTS: u32 = 12;
 /// Enough to hold a report whatever else the shell has printed before it.
 const KEPT: usize = 64;
+/// What a shell prints before it kills itself rather than begin a command.
+const UNFIT: &str = "\u{2}unfit";
+/// Ends a report that was made without `command`.
+const LAST_REPORT: char = '!';
+/// How our part of the trap on EXIT starts.
+const OUR_TRAP: &str = r#"\command eval "#;
 
 pub struct Session {
     pub process: Child,
     pub desk: Rc<Desk>,
     is_bash: bool,
+    /// Whether it passed [`Self::check`] when new, so that a failure later is a command's doing.
+    was_fit: bool,
+    /// It has made its last report and been killed, though it may not have exited yet.
+    is_spent: bool,
     input: Stream,
     output: Stream,
     heard: Vec<u8>,
@@ -76,6 +87,8 @@ impl Session {
             process,
             desk,
             is_bash: bash.is_some(),
+            was_fit: false,
+            is_spent: false,
             input: Stream::new(input.1, Interest::WRITABLE)?,
             output: Stream::new(output.0, Interest::READABLE)?,
             heard: Vec::new(),
@@ -83,24 +96,37 @@ impl Session {
             last_code: 0,
         };
 
-        let profile = if profile { PROFILE } else { "" };
-        session.desk.write_command(&[profile.as_bytes(), state].concat())?;
-        let (path, write_down) = (&session.desk.path, session.writing_down());
+        let start_up = if profile { PROFILE } else { "" };
+        session.desk.write_command(&[start_up.as_bytes(), state].concat())?;
+        let (path, on_exit, check) =
+            (&session.desk.path, session.on_exit(), session.check(launch.tag));
         // A shell ignores SIGINT that comes while it waits for a child that then dies of something
         // else. It takes one that it sends itself, from a trap, as an order to drop the command.
         let lines = format!(
             "\\command . {path}/{COMMAND} </dev/null >/dev/null\n{UNATTENDED}\n\
-             \\command trap '\\command kill -INT $$' USR2; \\command trap '{write_down}' EXIT\n"
+             \\command trap '\\command kill -INT $$' USR2; \\command trap '{on_exit}' EXIT; {check}\n"
         );
-        if !matches!(timeout(START_PATIENCE, session.ask(&lines, "")).await, Ok(Ok(_))) {
-            session.kill().await;
-            return Err(io::Error::other(format!("{} does not start", argv[0])));
+        match timeout(START_PATIENCE, session.ask(&lines, "")).await {
+            Ok(Ok(code)) if code == 0 || !profile => {
+                session.was_fit = code == 0;
+                Ok(session)
+            }
+            _ => {
+                session.kill().await;
+                Err(io::Error::other(format!("{} does not start", argv[0])))
+            }
         }
-        Ok(session)
+    }
+
+    /// Puts the tag on the shell. Fails if it cannot take that, or cannot source a command: after
+    /// `ulimit -m`, `set -r` or `enable -n .`, for example.
+    fn check(&self, tag: Tag) -> String {
+        let (path, tag) = (&self.desk.path, tag.kibibytes());
+        format!("\\command ulimit -S -m {tag} && \\command . /dev/null <{path}/{COMMAND} 2>&1")
     }
 
     pub fn is_alive(&self) -> bool {
-        !self.process.has_exited()
+        !self.is_spent && !self.process.has_exited()
     }
 
     pub async fn kill(&self) {
@@ -108,9 +134,14 @@ impl Session {
         self.process.wait().await;
     }
 
-    /// Runs the command on the desk. Returns its exit code, or the shell's if that exits.
-    pub async fn run(&mut self, tag: Tag) -> i32 {
-        let (path, [stdout, stderr], tag) = (&self.desk.path, OUTPUTS, tag.kibibytes());
+    /// Runs the command on the desk. Returns its exit code, or the shell's if that exits, or `None`
+    /// if the shell was unfit to begin it and is now dead.
+    pub async fn run(&mut self, tag: Tag) -> Option<i32> {
+        let (path, [stdout, stderr], check) = (&self.desk.path, OUTPUTS, self.check(tag));
+        let give_up = match self.was_fit {
+            true => r#"\command eval '\command printf "\002unfit"; \command kill -9 $$'"#,
+            false => ":",
+        };
         // Puts `$?` back, in a way that `set -e` does not mind.
         let status = match self.last_code {
             0 => String::new(),
@@ -119,16 +150,26 @@ impl Session {
             ),
         };
         let line = format!(
-            "\\command ulimit -S -m {tag}; {status}\
+            "{check} || {give_up}; {status}\
              \\command . {path}/{COMMAND} </dev/null >{path}/{stdout} 2>{path}/{stderr}\n"
         );
         // After the report, so that it adds nothing to the wait. It is what is left of a shell that
         // is killed outright.
-        let exports =
-            format!("; {{ \\command export -p; \\command echo \"{END}\"; }} >|{path}/{STATE} || :");
+        let exports = format!("; {}", self.writing_exports());
         let answer = self.ask(&line, &exports).await;
         self.last_code = answer.unwrap_or(0);
-        answer.unwrap_or_else(|code| code)
+        match answer {
+            Err(_) if self.gave_up() => None,
+            Ok(code) | Err(code) => Some(code),
+        }
+    }
+
+    /// Whether the last words of a dead shell were [`UNFIT`].
+    fn gave_up(&mut self) -> bool {
+        let mut unread = [0; KEPT * 16];
+        let length = rustix::io::read(&self.output, &mut unread).unwrap_or(0);
+        self.heard.extend(&unread[..length]);
+        String::from_utf8_lossy(&self.heard).contains(UNFIT)
     }
 
     /// Kills a command's processes and gets the shell back, or else kills that too.
@@ -157,10 +198,50 @@ impl Session {
         let _ = timeout(SAVE_PATIENCE, self.ask(&line, "")).await;
     }
 
+    /// Has the shell write its whole state, and returns that. If a command has replaced our trap on
+    /// EXIT, puts ours in front of that command's.
+    pub async fn take_stock(&mut self) -> Vec<u8> {
+        self.write_down().await;
+        let written = self.desk.read_state();
+        let theirs = state::exit_trap(&written).unwrap_or_default();
+        let line = if !state::is_complete(&written) {
+            // There may still be room for these.
+            self.writing_exports()
+        } else if theirs.get(1..).is_some_and(|text| text.starts_with(OUR_TRAP.as_bytes()))
+            && String::from_utf8_lossy(theirs).contains(&self.desk.path)
+        {
+            return written;
+        } else {
+            let ours = format!("\\command trap '{}\n'", self.on_exit());
+            if self.desk.write_command(&[ours.as_bytes(), theirs, b" EXIT"].concat()).is_err() {
+                return written;
+            }
+            format!("\\command . {}/{COMMAND}", self.desk.path)
+        };
+        let _ = timeout(SAVE_PATIENCE, self.ask(&(line + "\n"), "")).await;
+        written
+    }
+
+    /// Writes the whole state, and leaves `$?` as it was for whatever else the trap does.
+    fn on_exit(&self) -> String {
+        let write_down = self.writing_down().replace('"', "\\\"");
+        format!(
+            "{OUR_TRAP}\"{write_down}; __rollfarm() {{ return $?; }}\"; __rollfarm && \\command :"
+        )
+    }
+
+    fn writing_exports(&self) -> String {
+        let path = &self.desk.path;
+        format!("{{ \\command export -p; \\command echo \"{END}\"; }} >|{path}/{STATE} || :")
+    }
+
     fn writing_down(&self) -> String {
+        let verbatim = format!("echo \"{VERBATIM}\"");
         let parts: &[&str] = match self.is_bash {
-            true => &["shopt -p", "declare -p", "declare -f", "alias -p", "umask -p"],
-            false => &["set", "export -p"],
+            true => {
+                &["trap", "shopt -p", "declare -p", &verbatim, "declare -f", "alias -p", "umask -p"]
+            }
+            false => &["trap", "set", "export -p"],
         };
         let parts: String = parts.iter().map(|part| format!("\\command {part}; ")).collect();
         let path = &self.desk.path;
@@ -193,13 +274,31 @@ impl Session {
     async fn report(&mut self, before: &str, afterwards: &str) -> Option<i32> {
         self.reports += 1;
         let mark = format!("\u{1}{}:", self.reports);
-        let text =
-            format!("{before}\\command printf '\\001{}:%d.' \"$?\"{afterwards}\n", self.reports);
+        let print = format!(
+            "\\command printf '\\001{}:%d.' \"$__rollfarm\"; \\command unset __rollfarm",
+            self.reports
+        );
+        let text = match self.is_bash {
+            // Any builtin of bash can be replaced or disabled. If `command` has been, the variable
+            // is still set, and the report is made by the error message of an expansion.
+            true => format!(
+                "{before}__rollfarm=$?; {print}{afterwards}\n[[ ${{__rollfarm-}} ]] && \
+                 {{ ${{__rollfarm_unset?{mark}$__rollfarm{LAST_REPORT}}}; }} 2>&1\n"
+            ),
+            false => format!("{before}__rollfarm=$?; \\unset -f command; {print}{afterwards}\n"),
+        };
         self.input.write_all(text.as_bytes()).await.ok()?;
         loop {
             let heard = String::from_utf8_lossy(&self.heard);
-            let report = heard.rsplit_once(&mark).and_then(|(_, rest)| rest.split_once('.'));
-            if let Some(code) = report.and_then(|(code, _)| code.parse().ok()) {
+            let report = heard.split_once(&mark).and_then(|(_, rest)| {
+                let (code, end) = rest.split_at(rest.find(['.', LAST_REPORT])?);
+                Some((code.parse().ok()?, end.starts_with(LAST_REPORT)))
+            });
+            if let Some((code, is_last)) = report {
+                if is_last {
+                    self.is_spent = true;
+                    self.process.signal(Signal::SIGKILL);
+                }
                 return Some(code);
             }
             self.heard.drain(..self.heard.len().saturating_sub(KEPT));

@@ -4,8 +4,11 @@ use bytes::Bytes;
 
 /// The first line of a whole state. One without it has only the exported variables.
 pub const WHOLE: &str = "#whole";
+/// In a whole state, the line that ends the traps and variables. What follows is kept as it is.
+pub const VERBATIM: &str = "#verbatim";
 /// The last line of either. One without it was cut short.
 pub const END: &str = "#end";
+const TRAP: &[u8] = b"trap -- ";
 /// Variables that belong to one shell process, or to one episode. Copying RANDOM, for one, would
 /// give all forks the same numbers.
 const NOT_KEPT: [&str; 19] = [
@@ -29,6 +32,9 @@ const NOT_KEPT: [&str; 19] = [
     "SRANDOM",
     "UID",
 ];
+/// Words of a command that may change more than the directory and the exported variables.
+const DEFINING: &str = ". alias declare eval for function let mapfile read readarray readonly shopt \
+                        source trap typeset ulimit umask unalias unset";
 
 #[derive(Default)]
 pub struct State {
@@ -48,12 +54,17 @@ impl State {
 
     /// Takes in what a shell has written down.
     pub fn update(&mut self, written: &[u8]) {
-        if !written.trim_ascii_end().ends_with(END.as_bytes()) {
+        if !is_complete(written) {
             return;
         }
-        let lines = written.split_inclusive(|byte| *byte == b'\n');
-        let kept =
-            lines.filter(|line| variable(line).is_none_or(is_kept)).flatten().copied().collect();
+        let (mut kept, mut length) = (Vec::new(), 0);
+        for statement in statements(written) {
+            length += statement.len();
+            if !statement.starts_with(TRAP) && variable(statement).is_none_or(is_kept) {
+                kept.extend(statement);
+            }
+        }
+        kept.extend(&written[length..]);
         if written.starts_with(WHOLE.as_bytes()) {
             *self = Self { whole: kept, exports: Vec::new() };
         } else {
@@ -74,6 +85,45 @@ impl State {
         let go_back = r#"__rollfarm=${OLDPWD-}; \command cd "$PWD"; OLDPWD=$__rollfarm; \command unset __rollfarm"#;
         [unset.as_bytes(), &script, go_back.as_bytes()].concat()
     }
+}
+
+pub fn is_complete(written: &[u8]) -> bool {
+    written.trim_ascii_end().ends_with(END.as_bytes())
+}
+
+/// Whether a command's text suggests that the whole state is worth writing down after it.
+pub fn may_define(command: &[u8]) -> bool {
+    let mut words = command.split(|byte| byte.is_ascii_whitespace() || b";&|\\".contains(byte));
+    command.iter().any(|byte| b"=(".contains(byte))
+        || words.any(|word| DEFINING.split(' ').any(|known| known.as_bytes() == word))
+}
+
+/// What a whole state says the shell will run when it exits, as one quoted word.
+pub fn exit_trap(written: &[u8]) -> Option<&[u8]> {
+    statements(written).find_map(|line| line.strip_prefix(TRAP)?.strip_suffix(b" EXIT\n"))
+}
+
+/// The lines before [`VERBATIM`]. A newline within quotes does not end one.
+fn statements(mut script: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        // `$` stands for `$'`, in which a backslash escapes.
+        let (mut quote, mut at) = (None, 0);
+        loop {
+            match (quote, &script[at.min(script.len())..]) {
+                (_, []) => return None,
+                (None, [b'\n', ..]) => break,
+                (None | Some(b'"' | b'$'), [b'\\', ..]) => at += 1,
+                (None, [b'$', b'\'', ..]) => (quote, at) = (Some(b'$'), at + 1),
+                (None, [mark @ (b'"' | b'\''), ..]) => quote = Some(*mark),
+                (Some(b'"'), [b'"', ..]) | (Some(b'\'' | b'$'), [b'\'', ..]) => quote = None,
+                _ => {}
+            }
+            at += 1;
+        }
+        let statement;
+        (statement, script) = script.split_at(at + 1);
+        Some(statement).filter(|line| !line.starts_with(VERBATIM.as_bytes()))
+    })
 }
 
 fn is_kept(name: &str) -> bool {
