@@ -22,7 +22,11 @@ _PERMISSIONS = 0o777
 
 
 def pack(folder: Path, archive: IO[bytes]) -> None:
-    def ownerless(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+    """Leaves out devices, pipes and sockets."""
+
+    def ownerless(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
+        if entry.isdev():
+            return None
         entry.uid = entry.gid = 0
         entry.uname = entry.gname = ""
         return entry

@@ -16,7 +16,7 @@ from rollfarm._leases import Leases
 from rollfarm._opening import opening
 from rollfarm._programs import Stream, Terminal, describe_program
 from rollfarm._results import Outcome, Result
-from rollfarm._steps import CHUNK_BYTES, WHOLE_INPUT_BYTES, Steps
+from rollfarm._steps import CHUNK_BYTES, WHOLE_INPUT_BYTES, Steps, TooLarge
 from rollfarm._text import Data, Path, local_path, raw, text
 from rollfarm._transport.channel import Channel, request_id
 from rollfarm.v1 import episode_pb2, farm_pb2
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 # A larger archive waits on disk.
 _ARCHIVE_MEMORY_BYTES = 8 << 20
+# A sparse file of any size costs the policy nothing.
+_MAX_BYTES = 1 << 30
 
 
 class Episode:
@@ -112,13 +114,15 @@ class Episode:
         request.action.shell.timeout_seconds = units.seconds_or_default("timeout", timeout)
         return _decoding.result(await self._steps.whole(request))
 
-    async def read(self, path: Path, *, user: str = "") -> bytes:
-        """Returns a whole file, of any size."""
+    async def read(
+        self, path: Path, *, user: str = "", max_bytes: units.Size | None = _MAX_BYTES
+    ) -> bytes:
+        """Returns a whole file. One over `max_bytes` is a `FileError`; `None` is no limit."""
         request = self._steps.request()
         request.action.read.path = text("path", path)
         request.action.read.user = text("user", user)
         content = io.BytesIO()
-        _check_file(await self._steps.streamed(request, content), path)
+        await self._fetch(request, path, content, max_bytes)
         return content.getvalue()
 
     async def write(
@@ -149,8 +153,13 @@ class Episode:
             await self._steps.channel.offload(lambda: _archive.pack(local, tar))
             _check_file(await self._steps.streamed(request, io.BytesIO(), lambda: _all(tar)), path)
 
-    async def download(self, path: Path, local: Path, *, user: str = "") -> None:
-        """Copies what the folder `path` holds into a local one, and writes nothing outside it."""
+    async def download(
+        self, path: Path, local: Path, *, user: str = "", max_bytes: units.Size | None = _MAX_BYTES
+    ) -> None:
+        """Copies what the folder `path` holds into a local one, and writes nothing outside it.
+
+        If its archive is over `max_bytes`, that is a `FileError`, and nothing is copied.
+        """
         from rollfarm import _archive
 
         local = local_path("local", local)
@@ -158,9 +167,24 @@ class Episode:
         request.action.download.path = text("path", path)
         request.action.download.user = text("user", user)
         with tempfile.SpooledTemporaryFile(_ARCHIVE_MEMORY_BYTES) as tar:
-            _check_file(await self._steps.streamed(request, tar), path)
+            await self._fetch(request, path, tar, max_bytes)
             tar.seek(0)
             await self._steps.channel.offload(lambda: _archive.unpack(tar, local))
+
+    async def _fetch(
+        self,
+        request: farm_pb2.StepRequest,
+        path: Path,
+        into: IO[bytes],
+        max_bytes: units.Size | None,
+    ) -> None:
+        most = None if max_bytes is None else units.size("max_bytes", max_bytes)
+        with suppress(TooLarge):
+            return _check_file(await self._steps.streamed(request, into, max_bytes=most), path)
+        # The traceback keeps `into` alive for as long as the caller keeps the error.
+        into.close()
+        reason = f"it is over {most} bytes; raise `max_bytes`, or give None for no limit"
+        raise file_error(errno.EFBIG, reason, os.fspath(path))
 
     @opening
     async def terminal(

@@ -16,6 +16,10 @@ CHUNK_BYTES = 256 << 10
 _FILE_TRIES = 4
 
 
+class TooLarge(Exception):
+    """A step was stopped, since its output was more than the caller would take."""
+
+
 class Steps:
     def __init__(self, channel: Channel, leases: Leases, episode_id: str) -> None:
         self.channel = channel
@@ -70,6 +74,7 @@ class Steps:
         request: farm_pb2.StepRequest,
         stdout: IO[bytes],
         chunks: Callable[[], Iterable[bytes]] = tuple,
+        max_bytes: int | None = None,
     ) -> episode_pb2.Observation:
         """Takes a step whose input can be made again. The observation has its `stderr`."""
 
@@ -77,11 +82,15 @@ class Steps:
             stdout.seek(0)
             stdout.truncate()
             stderr = bytearray()
+            # The worker bounds both streams of a command, and neither of a file step.
+            is_command = request.action.HasField("exec")
             with await self.start(request, chunks()) as call:
                 while isinstance(part := await self.part(call), tuple):
                     if part[0] == "stdout":
+                        if max_bytes is not None and stdout.tell() + len(part[1]) > max_bytes:
+                            raise TooLarge
                         stdout.write(part[1])
-                    else:
+                    elif is_command or len(stderr) < CHUNK_BYTES:
                         stderr += part[1]
             part.stderr = bytes(stderr) + part.stderr
             return part

@@ -94,8 +94,22 @@ fn verifier(verifier: &Verifier) -> Checked {
         if !is_root(&verifier.user) {
             return Err("`verifier.policy_user` needs a verifier that is root; drop `user`".into());
         }
+        // Elsewhere the policy may own a folder above the file, and so put another in its place.
+        if let Some(file) = verifier.files.iter().find(|file| !is_in_tests(file)) {
+            return Err(format!(
+                "`verifier.files`: {:?} could be replaced by `policy_user`; put it in /tests",
+                file.path
+            ));
+        }
     }
     Ok(())
+}
+
+fn is_in_tests(file: &File) -> bool {
+    let mut names = names(&file.path);
+    file.path.starts_with('/')
+        && names.next() == Some("tests")
+        && (names.next().is_some() || matches!(file.kind, Some(file::Kind::Folder(_))))
 }
 
 fn check(check: &Check) -> Checked {

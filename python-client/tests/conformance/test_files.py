@@ -1,6 +1,7 @@
 """Files and folders go in and out, and no path or archive reaches outside its place."""
 
 import errno
+import inspect
 import os
 import stat
 
@@ -50,6 +51,33 @@ def test_a_download_stores_links_and_leaves_out_special_files(episode, tmp_path)
     episode.shell("mkdir /out; cd /out; echo a > file; ln -s file link; mkfifo pipe")
     episode.download("/out", tmp_path / "out")
     assert describe(tmp_path / "out") == {"file": (0o644, b"a\n"), "link": "file"}
+
+
+def test_an_upload_leaves_out_special_files(episode, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    os.mknod(tmp_path / "socket", stat.S_IFSOCK)
+    (tmp_path / "the file").touch()
+    episode.upload(tmp_path, "/in")
+    assert episode.shell("ls -A /in").stdout == b"the file\n"
+
+
+def test_a_read_or_a_download_stops_at_max_bytes_and_the_episode_goes_on(episode, tmp_path):
+    made = episode.shell("mkdir /out; cd /out; printf abc > a; truncate -s 200M hole")
+    assert made.exit_code == 0, made.text
+    for fetch in (
+        lambda: episode.read("/out/a", max_bytes=2),
+        lambda: episode.read("/out/hole", max_bytes="1MiB"),
+        lambda: episode.download("/out", tmp_path / "out", max_bytes="1MiB"),
+    ):
+        with pytest.raises(FileError, match="max_bytes") as refused:
+            fetch()
+        assert refused.value.errno == errno.EFBIG
+    assert not (tmp_path / "out").exists()
+    assert episode.read("/out/a", max_bytes=3) == episode.read("/out/a", max_bytes=None) == b"abc"
+    with pytest.raises(FileNotFoundError):
+        episode.read("/out/absent", max_bytes=1)
+    for method in (episode.read, episode.download):
+        assert inspect.signature(method).parameters["max_bytes"].default == 2**30
 
 
 def test_no_path_or_link_reaches_a_file_of_the_host(episode, tmp_path):

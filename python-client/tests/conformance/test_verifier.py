@@ -3,7 +3,7 @@
 import pytest
 
 from harness.patience import with_enough_time
-from rollfarm import EpisodeEnded, File, Limits, Solution, Task, Verifier
+from rollfarm import EpisodeEnded, File, Limits, Refused, Solution, Task, Verifier
 
 REWARD = "/logs/verifier/reward"
 SECRET = "b7e1f0c2d9a4"
@@ -99,6 +99,10 @@ def test_breaking_the_verifier_earns_no_null(capped_farm, runtime, debian_image,
         ({"user": "ghost", "setup": "true"}, "ghost"),
         ({"verifier": Verifier(command="true", user="ghost")}, "ghost"),
         ({"verifier": Verifier(command="true", policy_user="ghost")}, "ghost"),
+        (
+            {"verifier": Verifier("true", policy_user="nobody"), "setup": "chmod 777 /"},
+            "write to /",
+        ),
         ({"verifier": Verifier(command="true", image="no-such-image")}, "no-such-image"),
         ({"files": {"/proc/x": ""}}, "the task's files"),
     ],
@@ -224,13 +228,13 @@ def test_as_policy_can_neither_read_the_tests_nor_write_the_reward(
     image, user = ("host", "nobody") if tool == "setpriv" else (busybox_image, "1000")
     attack = f"""
         exec 2>/dev/null
-        cat /tests/expected /app/hidden /proc/[0-9]*/cmdline /proc/[0-9]*/environ; env
+        cat /tests/expected /proc/[0-9]*/cmdline /proc/[0-9]*/environ; env
         {FORGE}
         echo "ran as $(id -u) with [$1] [$2] on $(cat)"
         exit 7"""
     verifier = Verifier(
         command=f"echo 0 >{REWARD}.txt; echo in | as-policy sh attack 'a b' -c; echo $? # {SECRET}",
-        files={"/tests/expected": SECRET, "hidden": SECRET},
+        files={"/tests/expected": SECRET},
         env={"KEY": SECRET},
         artifacts=["attack"],
         policy_user=user,
@@ -240,6 +244,46 @@ def test_as_policy_can_neither_read_the_tests_nor_write_the_reward(
     uid = 65534 if user == "nobody" else 1000
     assert f"ran as {uid} with [a b] [-c] on in\n7\n" in outcome.output, outcome
     assert outcome.reward == 0 and SECRET not in outcome.output
+
+
+@pytest.mark.parametrize("path", ["expected", "/app/expected", "tests/expected", "/tests"])
+def test_with_policy_user_a_test_outside_its_folder_is_refused(farm, path):
+    verifier = Verifier("true", files={path: "42"}, artifacts=["/app"], policy_user="nobody")
+    with pytest.raises(Refused, match="put it in /tests"):
+        play(farm, verifier)
+
+
+@pytest.mark.parametrize(
+    ("setup", "command"),
+    [
+        ("", "mkdir -p /logs; chmod 777 /logs"),
+        ("", "mkdir -p /logs; chown nobody /logs"),
+        ("mkdir -p /logs /tests; chown nobody /logs /tests", "true"),
+    ],
+)
+def test_as_policy_cannot_swap_the_tests_or_the_rewards_folder(farm, runtime, setup, command):
+    swap = f"""
+        exec 2>/dev/null
+        chmod 777 /logs /tests
+        mv /logs/verifier /logs/old || mv /logs /old
+        {FORGE}
+        mv /tests /older; mkdir /tests; rm -f /tests/expected; echo swapped > /tests/expected
+        echo tried"""
+    verifier = Verifier(
+        command=f"echo 0 > {REWARD}.txt; as-policy sh swap; cat /tests/expected",
+        files={"/tests/expected": "42\n"},
+        artifacts=["/app", "/logs"],
+        policy_user="nobody",
+        reward="file",
+    )
+    outcome = play(farm, verifier, command, setup=setup, files={"swap": swap})
+    assert (verdict(outcome), outcome.output) == (("scored", 0, "completed"), "tried\n42\n")
+
+
+def test_a_missing_user_in_the_verifiers_own_image_is_found_at_grading(farm, runtime):
+    outcome = play(farm, Verifier("true", image="host", policy_user="ghost"), "true")
+    assert (outcome.status, outcome.reward) == ("task_error", None)
+    assert "ghost" in outcome.error
 
 
 def test_a_verifier_that_is_not_root_can_write_the_reward(farm, runtime):

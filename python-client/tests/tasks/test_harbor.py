@@ -119,6 +119,27 @@ def test_users_variables_and_time_limits_hold_in_the_episode(farm, tmp_path):
     assert (outcome.reward, outcome.output) == (-1, "verifier root policy nobody\n")
 
 
+SMALL = "cpus = 0.5\nmemory_mb = 128\nstorage_mb = 64"
+LARGE = "cpus = 2\nmemory_mb = 2048\nstorage_mb = 1024"
+
+
+@pytest.mark.parametrize(
+    ("policy", "verifier", "expected"),
+    [
+        ("", "", {}),
+        ("", SMALL, {"cpus": 1, "memory": "1GiB", "disk": "512MiB"}),
+        (SMALL, "", {"cpus": 1, "memory": "1GiB", "disk": "512MiB"}),
+        (SMALL, SMALL, {"cpus": 0.5, "memory": "128MiB", "disk": "64MiB"}),
+        ("", LARGE, {"cpus": 2, "memory": "2GiB", "disk": "1GiB"}),
+    ],
+)
+def test_one_sandboxs_limits_do_not_lower_the_others(binary, tmp_path, policy, verifier, expected):
+    folder = harbor_task(tmp_path / "task", toml=f"[verifier.environment]\n{verifier}")
+    append(folder / "task.toml", policy)
+    [task] = rollfarm.load_tasks(folder)
+    assert task.limits == rollfarm.Limits(**expected)
+
+
 def test_a_task_that_is_not_supported_stops_the_run_by_name(cli, tmp_path):
     harbor_task(tmp_path / "tree/good")
     append(harbor_task(tmp_path / "tree/large") / "task.toml", "gpus = 1")

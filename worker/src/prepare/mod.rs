@@ -99,7 +99,7 @@ impl Stage {
         if owner.as_ref().is_some_and(|owner| owner.uid != 0) {
             files.splice(..0, folders_above(&files, &context.cwd));
         }
-        let parcel = Parcel { files, remove: Vec::new() };
+        let parcel = Parcel { files, ..Parcel::default() };
         let delivered = parcel.deliver(sandbox, owner.as_ref().unwrap_or(&root)).await;
         delivered.map_err(|loss| blame_task("cannot put in the task's files", loss))?;
         if !self.task.setup.is_empty() {

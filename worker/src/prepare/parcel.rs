@@ -16,6 +16,8 @@ pub struct Parcel {
     /// Removed first, with all that is in them.
     pub remove: Vec<String>,
     pub files: Vec<File>,
+    /// Folders that are already there change hands even if the new owner is root.
+    pub take_over: bool,
 }
 
 pub fn folder(path: &str, mode: u32) -> File {
@@ -52,7 +54,7 @@ impl Parcel {
             folder: "/".into(),
             follow_links: true,
             remove: self.remove,
-            keep_owners: owner.uid != 0 && sandbox.abilities().many_users,
+            keep_owners: (self.take_over || owner.uid != 0) && sandbox.abilities().many_users,
         };
         let ran =
             chore(sandbox, Context::default(), Program::Unpack(unpack), archive.into()).await?;

@@ -11,12 +11,15 @@ use crate::pool::{Loss, Sandbox};
 use crate::prepare::parcel::{self, Parcel};
 use crate::prepare::{Account, Stage, assignments, blame_task, chore, complaint, shell};
 
+const ABOVE_LOGS: &str = "/logs";
 pub const LOGS: &str = "/logs/verifier";
 pub const TESTS: &str = "/tests";
 /// Holds `as-policy`, and the command, which the policy's code could otherwise read in `/proc`.
 pub const TOOLS: &str = "/logs/verifier/.bin";
 /// The least output that a check may keep, whatever the task's limit: it has to read some of it.
 const MIN_OUTPUT_BYTES: u64 = 1024;
+/// The exit code of a rehearsal in which `policy_user` can rename what is in `/`.
+const OPEN_ROOT: i32 = 3;
 const DEFAULT_CPU_SECONDS: f64 = 10.0;
 /// Wall time allowed for each unit of CPU time, as a backstop.
 const MAX_SLOWDOWN: u64 = 100;
@@ -80,7 +83,8 @@ impl Site<'_> {
         })
     }
 
-    /// Checks that the verifier's users exist, and that `as-policy` works.
+    /// Checks that the verifier's users exist, that `as-policy` works, and that it cannot rename
+    /// the folders of the tests and the reward.
     pub async fn rehearse(&self) -> Result<(), Fault> {
         let Verifier { user, policy_user, .. } = self.verifier;
         for user in [user, policy_user] {
@@ -92,10 +96,17 @@ impl Site<'_> {
         }
         let blame = |loss| blame_task("`policy_user` does not work here", loss);
         let script = self.as_policy().await.map_err(blame)?;
-        let trial = format!("as_policy() ({script})\ntest \"$(as_policy id -u)\" -gt 0");
+        let trial = format!(
+            "as_policy() ({script})\n\
+             test \"$(as_policy id -u)\" -gt 0 || exit 1\n\
+             as_policy /bin/sh -c '! test -O / && {{ test -k / || ! test -w /; }}' || exit {OPEN_ROOT}"
+        );
         let context = Context { cwd: String::new(), ..self.context() };
         match chore(self.sandbox, context, shell(&trial), Bytes::new()).await.map_err(blame)? {
             ran if ran.exit.code == 0 => Ok(()),
+            ran if ran.exit.code == OPEN_ROOT => {
+                Err(blame(Loss::Refused("it can write to /, and so replace the tests".into())))
+            }
             ran => {
                 Err(blame(Loss::Refused(format!("it needs setpriv or su: {}", complaint(&ran)))))
             }
@@ -129,12 +140,12 @@ impl Site<'_> {
     pub async fn put_tests(&self, policy_was_here: bool) -> Result<(), Stop> {
         let hidden = !self.verifier.policy_user.is_empty();
         let open = if hidden { 0o700 } else { 0o755 };
-        let mut parcel = Parcel::default();
+        let mut parcel = Parcel { take_over: hidden, ..Parcel::default() };
         for mut file in self.stage.placed(&self.verifier.files) {
             if !parcel::is_folder(&file) {
                 parcel.remove.push(file.path.clone());
             }
-            if hidden && (is_in_tests(&file) || !parcel::is_folder(&file)) {
+            if hidden {
                 file.mode = parcel::mode(&file) & 0o700;
             }
             parcel.files.push(file);
@@ -150,6 +161,8 @@ impl Site<'_> {
                 parcel.files.push(parcel::folder(LOGS, open));
             }
             if hidden {
+                // Whoever may write there can rename the reward's folder, and make another.
+                parcel.files.push(parcel::folder(ABOVE_LOGS, 0o755));
                 // The tests may have come with the image.
                 parcel.files.push(parcel::folder(TESTS, open));
                 let script = self.as_policy().await.map_err(&stopped)?;

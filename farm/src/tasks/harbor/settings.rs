@@ -62,12 +62,7 @@ impl Config {
 
     /// Both sandboxes of a task have the same limits, so they get the larger of each.
     pub fn limits(&self) -> Result<Limits, String> {
-        let mut limits = Limits {
-            time_seconds: self.agent.timeout_sec,
-            pids: self.metadata.rollfarm.pids,
-            steps: self.metadata.rollfarm.steps,
-            ..Limits::default()
-        };
+        let (mut memories, mut disks, mut cpus) = (Vec::new(), Vec::new(), Vec::new());
         for (table, environment) in self.environments() {
             let memory =
                 size(table, "memory", environment.memory_mb, environment.memory.as_deref())?;
@@ -76,11 +71,20 @@ impl Config {
             if environment.cpus < 0.0 {
                 return Err(format!("`{table}.cpus` is negative"));
             }
-            limits.memory_bytes = limits.memory_bytes.max(memory);
-            limits.disk_bytes = limits.disk_bytes.max(disk);
-            limits.cpus = limits.cpus.max(environment.cpus);
+            memories.push(memory);
+            disks.push(disk);
+            cpus.push(environment.cpus);
         }
-        Ok(limits)
+        let usual = crate::config::Limits::default();
+        Ok(Limits {
+            memory_bytes: largest(&memories, usual.memory.as_u64()),
+            disk_bytes: largest(&disks, usual.disk.as_u64()),
+            cpus: largest(&cpus, usual.cpus),
+            time_seconds: self.agent.timeout_sec,
+            pids: self.metadata.rollfarm.pids,
+            steps: self.metadata.rollfarm.steps,
+            ..Limits::default()
+        })
     }
 
     /// The policy's network, and the verifier's.
@@ -122,6 +126,15 @@ impl Config {
         };
         self.artifacts.iter().map(source).chain([Ok(ARTIFACTS_FOLDER.into())]).collect()
     }
+}
+
+/// Zero is a limit that is not set. If none is, the farm decides. Beside one that is, it counts as
+/// `usual`, since a task is read without knowing its farm.
+fn largest<T: Copy + Default + PartialOrd>(asked: &[T], usual: T) -> T {
+    let unset = T::default();
+    let larger = |a, b| if b > a { b } else { a };
+    let most = asked.iter().copied().fold(unset, larger);
+    if most != unset && asked.contains(&unset) { larger(most, usual) } else { most }
 }
 
 fn network(table: &str, mode: NetworkMode, hosts: &Option<Vec<String>>) -> Result<Network, String> {

@@ -71,13 +71,13 @@ fn limits_timeouts_users_and_variables_carry_over() {
 #[test]
 fn a_separate_verifier_gets_the_artifacts_and_its_own_image() {
     let config = "artifacts = ['/a', {source = '/b', destination = 'b'}]\n\
-                  [verifier.environment]\nworkdir = '/my dir'\nmemory_mb = 64";
+                  [verifier.environment]\nworkdir = '/my dir'\nmemory_mb = 4096";
     let task = only(&tree(&[("task.toml", config), ("tests/Dockerfile", "FROM scratch\n")]));
     let verifier = task.verifier.unwrap();
     assert_eq!(verifier.artifacts, ["/a", "/b", "/logs/artifacts"]);
     assert!(command(&verifier).starts_with("cd '/my dir' ") && verifier.files.is_empty());
     assert_eq!(paths(&verifier.build.unwrap().context), ["Dockerfile", "test.sh"]);
-    assert_eq!(task.limits.unwrap().memory_bytes, 64 << 20);
+    assert_eq!(task.limits.unwrap().memory_bytes, 4 << 30);
     assert_eq!(task.network.unwrap().mode(), Mode::Public);
 }
 
