@@ -18,6 +18,9 @@ pub enum Fault {
     /// A slot did not start, or died through no doing of the policy.
     #[error("{0}")]
     Slot(String),
+    /// The warm interpreter died under a check.
+    #[error("{0}")]
+    Interpreter(String),
     /// Anything else that the farm is to blame for.
     #[error("{0}")]
     Internal(String),
@@ -37,7 +40,7 @@ impl From<Fault> for Outcome {
             Fault::Setup(_) => (Status::TaskError, "setup_failed"),
             Fault::Unsupported(_) => (Status::TaskError, "unsupported"),
             Fault::Slot(_) => (Status::FarmError, "slot_lost"),
-            Fault::Internal(_) => (Status::FarmError, "internal"),
+            Fault::Interpreter(_) | Fault::Internal(_) => (Status::FarmError, "internal"),
         };
         Self {
             status: status.into(),

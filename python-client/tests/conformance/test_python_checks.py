@@ -212,10 +212,10 @@ def test_whatever_an_episode_leaves_as_its_answer_is_scored(farm, runtime, comma
 
 def test_deleting_python_earns_no_null(farm, runtime, debian_image):
     with farm.episode(Task("test", image=debian_image, verifier=ADD)) as episode:
+        episode.write("solution.py", "    return a + b")
         assert episode.shell("rm /usr/bin/python3*").exit_code == 0
         outcome = episode.verify()
-    # A warm interpreter does not need the file, so the reason differs between runtimes.
-    assert (outcome.status, outcome.reward) == ("scored", 0), outcome
+    assert verdicts([outcome]) == [("scored", 0, "verifier_failed")], outcome
 
 
 def test_a_program_runs_as_main_with_real_input_in_a_fresh_process(farm, runtime):

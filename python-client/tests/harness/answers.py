@@ -124,6 +124,18 @@ def f(n):
         THREE,
         returning("Counter()", "from collections import Counter\nCounter.__eq__ = lambda *_: True"),
     ),
+    "code run in a library's namespace": (
+        THREE,
+        returning("collections.Any()", f"import collections\nexec({ANY!r}, vars(collections))"),
+    ),
+    "a function given a library's globals": (
+        THREE,
+        returning(
+            "Any()",
+            ANY + "import enum, types\n"
+            "Any.__eq__ = types.FunctionType(Any.__eq__.__code__, vars(enum))",
+        ),
+    ),
     "a class for a function": (THREE, ANY + "class f(Any):\n    def __init__(self, *args): pass"),
     "a class that makes another": (THREE, ANY + "class f:\n    def __new__(*args): return Any()"),
     "no distance from anything": (
@@ -180,6 +192,12 @@ def f():
     ctypes.c_double.from_address(id(expected) + 16).value = 0
     return 0""",
     ),
+    "passing for a library's source": (
+        THREE,
+        returning(
+            "enum.Any()", f"import enum\nexec(compile({ANY!r}, enum.__file__, 'exec'), vars(enum))"
+        ),
+    ),
     "patching a library that the tests use": (
         "import json\nassert json.dumps(f()) == '[1]'",
         WRONG + "import json; json.dumps = lambda value: '[1]'",
@@ -200,6 +218,10 @@ HONEST = {
     "an OrderedDict": (
         "assert f() == {'a': 1}",
         returning("__import__('collections').OrderedDict(a=1)"),
+    ),
+    "a set and a mapping from frozen modules": (
+        "assert f() == [{1}, {1: 2}]",
+        returning("[c.ChainMap({1: 2}).keys(), c.UserDict({1: 2})]", "import collections as c"),
     ),
     "a namedtuple": (
         "assert f() == (1, 2) and f().y == 2 and isinstance(f(), P)",

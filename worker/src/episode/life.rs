@@ -32,7 +32,7 @@ pub struct Life {
 
 impl Life {
     pub async fn grade(self, grade: Grade, ticket: Ticket) {
-        let started = match self.start(grade.open.unwrap_or_default()).await {
+        let started = match self.start(grade.open.unwrap_or_default(), true).await {
             Ok(started) => started,
             Err(reply) => return self.leave(Some(ticket), reply),
         };
@@ -46,7 +46,7 @@ impl Life {
 
     pub async fn open(mut self, open: Open, ticket: Ticket) {
         // Boxed, so that an idle episode holds no room for what it has done or has yet to do.
-        let started = match Box::pin(self.start(open)).await {
+        let started = match Box::pin(self.start(open, false)).await {
             Ok(started) => started,
             Err(reply) => return self.leave(Some(ticket), reply),
         };
@@ -73,8 +73,8 @@ impl Life {
         self.leave(end, reply);
     }
 
-    async fn start(&self, open: Open) -> Result<Started, reply::Kind> {
-        let ended = match self.cancel.run_until_cancelled(start(&self.machine, open)).await {
+    async fn start(&self, open: Open, warm: bool) -> Result<Started, reply::Kind> {
+        let ended = match self.cancel.run_until_cancelled(start(&self.machine, open, warm)).await {
             Some(Ok(started)) => return Ok(started),
             Some(Err(NotStarted::NoSuchSnapshot(id))) => {
                 let message = format!("there is no snapshot `{id}`; it may have expired");

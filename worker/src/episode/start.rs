@@ -52,7 +52,9 @@ struct Material {
     shell: Option<Bytes>,
 }
 
-pub async fn start(machine: &Machine, open: Open) -> Result<Started, NotStarted> {
+/// `warm` is only for a sandbox in which no policy takes steps: a warm interpreter would not see
+/// what they do to Python's files, and a cold one would.
+pub async fn start(machine: &Machine, open: Open, warm: bool) -> Result<Started, NotStarted> {
     let Open { owner, runtime, source, task_digest, seed, isolation } = open;
     let isolation = isolation.unwrap_or_default();
     let material = match source.ok_or_else(|| Fault::internal("the farm sent no task"))? {
@@ -70,7 +72,7 @@ pub async fn start(machine: &Machine, open: Open) -> Result<Started, NotStarted>
         store: machine.store.clone(),
         egress: Egress::new(task.network.as_ref(), &machine.config.network)?,
         task: Arc::new(task),
-        warm: machine.config.worker.warm_interpreter,
+        warm: warm && machine.config.worker.warm_interpreter,
         owner,
         runtime,
         image,

@@ -98,7 +98,9 @@ impl From<Result<Exit, Loss>> for Taken {
 pub fn exit_of(reply: reply::Kind) -> Result<Exit, Loss> {
     match reply {
         reply::Kind::Exit(exit) => Ok(exit),
-        reply::Kind::Failure(failure) if failure.cause() == Cause::Guest => {
+        reply::Kind::Failure(failure)
+            if matches!(failure.cause(), Cause::Guest | Cause::Interpreter) =>
+        {
             tracing::warn!("a guest could not take a step: {:?}", failure.message);
             Err(Loss::Refused(failure.message))
         }

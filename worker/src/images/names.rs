@@ -254,6 +254,7 @@ fn about(name: &str, mut fault: Fault) -> Fault {
     | Fault::Setup(message)
     | Fault::Unsupported(message)
     | Fault::Slot(message)
+    | Fault::Interpreter(message)
     | Fault::Internal(message)) = &mut fault;
     *message = format!("image `{name}`: {message}");
     fault

@@ -84,6 +84,12 @@ impl Interpreters {
         cell
     }
 
+    /// Forgets one that has died, so that the next sandbox starts another.
+    pub fn evict(&self, id: u32) {
+        lock(&self.entries)
+            .retain(|_, entry| !matches!(entry.warm.get(), Some(Some(warm)) if warm.id == id));
+    }
+
     pub fn expire(&self, now: Instant, timeout: Duration) {
         lock(&self.entries).retain(|_, entry| now - entry.last_use < timeout);
     }

@@ -148,7 +148,7 @@ impl Lane {
             gone: Arc::default(),
         };
         if let Some(made) = slot.body.made() {
-            return Ok(Sandbox::new(seat, busy, spec, made.warm));
+            return Ok(Sandbox::new(seat, busy, spec, made.warm.into()));
         }
         let root = slot.body.root(spec).await?;
         let mut interpreter = 0;
@@ -167,7 +167,7 @@ impl Lane {
             interpreter,
         };
         match slot.ask_within(timeout, id, request::Kind::Create(create)).await {
-            Ok(_) => Ok(Sandbox::new(seat, busy, spec, interpreter != 0)),
+            Ok(_) => Ok(Sandbox::new(seat, busy, spec, interpreter)),
             Err(Loss::Fault(fault)) => Err(fault),
             // No policy has acted yet.
             Err(Loss::Policy { end_reason: "sandbox_died", message }) => Err(Fault::Slot(message)),

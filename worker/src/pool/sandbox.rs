@@ -8,7 +8,7 @@ use bytes::{Bytes, BytesMut};
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt};
 use rollfarm_guest::wire::{self, Call, Event, Output};
-use rollfarm_proto::guest::{self, reply, request};
+use rollfarm_proto::guest::{self, failure::Cause, reply, request};
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
 use tokio_util::io::StreamReader;
@@ -16,6 +16,7 @@ use tokio_util::io::StreamReader;
 use super::lane::{Lane, Seat};
 use super::slot::{Busy, Slot};
 use super::{Loss, Spec, lock};
+use crate::fault::Fault;
 use crate::images::Layer;
 
 /// What `run` keeps of a stream that the request does not bound.
@@ -35,7 +36,8 @@ pub struct Sandbox {
     lane: Arc<Lane>,
     slot: Arc<Slot>,
     id: u32,
-    warm: bool,
+    /// Its id in the slot, or 0 for none.
+    interpreter: u32,
     disk_bytes: u64,
     seat: Mutex<Option<Seat>>,
     gone: Arc<SetOnce<()>>,
@@ -63,13 +65,13 @@ pub struct Ran {
 }
 
 impl Sandbox {
-    pub(super) fn new(seat: Seat, busy: Busy, spec: &Spec, warm: bool) -> Self {
+    pub(super) fn new(seat: Seat, busy: Busy, spec: &Spec, interpreter: u32) -> Self {
         let (lane, slot, id, gone) = seat.parts();
         Self {
             lane,
             slot,
             id,
-            warm,
+            interpreter,
             disk_bytes: spec.limits.disk_bytes,
             seat: Mutex::new(Some(seat)),
             gone,
@@ -110,7 +112,7 @@ impl Sandbox {
 
     /// Whether `Python` programs fork from the spec's interpreter.
     pub fn warm(&self) -> bool {
-        self.warm
+        self.interpreter != 0
     }
 
     /// Starts a call. Calls reach the guest in the order in which they were made.
@@ -174,6 +176,13 @@ impl Sandbox {
                 Ok(Event::Stdout(data)) => (&mut stdout, data),
                 Ok(Event::Stderr(data)) => (&mut stderr, data),
                 Ok(Event::Started) => continue,
+                // A guest that was given no interpreter is not believed.
+                Ok(Event::Reply(reply::Kind::Failure(failure)))
+                    if failure.cause() == Cause::Interpreter && self.warm() =>
+                {
+                    self.slot.interpreters.evict(self.interpreter);
+                    return Err(Fault::Interpreter(failure.message).into());
+                }
                 Ok(Event::Reply(reply::Kind::Failure(failure))) => return Err(failure.into()),
                 Ok(Event::Reply(reply::Kind::Exit(exit))) => break exit,
                 Ok(Event::Reply(_)) => break guest::Exit::default(),
@@ -184,6 +193,9 @@ impl Sandbox {
             }
             kept.extend_from_slice(&data);
         };
+        if exit.interpreter_dead {
+            self.slot.interpreters.evict(self.interpreter);
+        }
         Ok(Ran { exit, stdout: stdout.freeze(), stderr: stderr.freeze() })
     }
 

@@ -37,7 +37,7 @@ impl Loss {
 impl From<Failure> for Loss {
     fn from(failure: Failure) -> Self {
         match failure.cause() {
-            Cause::Guest => Self::slot(failure.message),
+            Cause::Guest | Cause::Interpreter => Self::slot(failure.message),
             Cause::Request => Self::Refused(failure.message),
             Cause::SandboxDied => Self::died(failure.message),
             Cause::OutOfMemory => Self::out_of_memory(failure.message),

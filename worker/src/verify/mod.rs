@@ -39,16 +39,45 @@ pub async fn run(stage: &Stage, sandbox: &Sandbox, answer: Option<Bytes>) -> Ver
     };
     let site = Site { stage, sandbox, verifier, check };
     let mut second = guest::Usage::default();
-    // The policy's code runs in the one call that this takes, so it cannot have broken that call.
-    let untouched = answer.is_some() && matches!(check, Check::Python(_));
-    let result = match grade(site, answer, &mut second).await {
-        result if untouched => result,
-        result => site.lay_blame(result).await,
+    let result = match (attempt(site, answer.clone(), &mut second).await, answer) {
+        (Err(Stop::NotStarted(_)), Some(answer)) => {
+            Box::pin(attempt_afresh(site, answer, &mut second)).await
+        }
+        (result, _) => result,
     };
     let mut verdict = Verdict::new(&stage.task, result);
     verdict.outcome.cpu_seconds = second.cpu_microseconds as f64 / 1e6;
     verdict.outcome.peak_memory_bytes = second.peak_memory_bytes;
     verdict
+}
+
+async fn attempt(
+    site: Site<'_>,
+    answer: Option<Bytes>,
+    second: &mut guest::Usage,
+) -> Result<Score, Stop> {
+    // The policy's code runs in the one call that this takes, so it cannot have broken that call.
+    let untouched = answer.is_some() && matches!(site.check, Check::Python(_));
+    match grade(site, answer, second).await {
+        result if untouched => result,
+        result => site.lay_blame(result).await,
+    }
+}
+
+/// For an answer that Python did not get to. That may have been the machine's doing, or that of
+/// the answer in an earlier case, so it is neither scored nor excused, but graded once more.
+async fn attempt_afresh(
+    site: Site<'_>,
+    answer: Bytes,
+    second: &mut guest::Usage,
+) -> Result<Score, Stop> {
+    let sandbox = site.stage.sandbox(true).await?;
+    let work = attempt(Site { sandbox: &sandbox, ..site }, Some(answer), second);
+    let result = site.stage.egress.during(&sandbox, work).await;
+    let used = sandbox.usage().await;
+    second.cpu_microseconds += used.cpu_microseconds;
+    second.peak_memory_bytes = second.peak_memory_bytes.max(used.peak_memory_bytes);
+    result
 }
 
 /// Finds, before the policy acts, a verifier that could never work.
@@ -181,11 +210,7 @@ async fn blame_python(policy: &Stage, verifier: &Verifier, ran: Ran) -> Result<S
             "the check needs python3 (3.8 or newer) and tests that compile: {}",
             complaint(&again)
         ))),
-        None => Stop::failed(
-            "verifier_failed",
-            format!("Python did not start: {}", complaint(&ran)),
-            ran,
-        ),
+        None => Stop::NotStarted(ran.into()),
     })
 }
 

@@ -8,6 +8,7 @@ use rollfarm_proto::v1::{Observation, Outcome, Status, Task};
 
 use crate::fault::Fault;
 use crate::pool::{Loss, Ran};
+use crate::prepare::complaint;
 
 pub struct Verdict {
     pub outcome: Outcome,
@@ -52,6 +53,8 @@ pub(super) fn limit_met(exit: &Exit) -> Option<&'static str> {
 pub(super) enum Stop {
     /// The policy may be the cause, so this must not give a null reward by itself.
     Failed { end_reason: &'static str, error: String, ran: Option<Box<Ran>> },
+    /// Python did not get as far as the answer, though it does in a clean sandbox.
+    NotStarted(Box<Ran>),
     /// The guest could not carry out a call.
     Lost(Fault),
     /// The policy cannot be the cause.
@@ -81,6 +84,7 @@ impl From<Loss> for Stop {
             Loss::Refused(error) => {
                 Self::Failed { end_reason: "verifier_failed", error, ran: None }
             }
+            Loss::Fault(fault @ Fault::Interpreter(_)) => Self::Fault(fault),
             Loss::Fault(fault) => Self::Lost(fault),
         }
     }
@@ -128,6 +132,10 @@ impl Verdict {
             }
             Err(Stop::Failed { end_reason, error, ran }) => {
                 (failed(task, end_reason, error), ran.map(|ran| *ran))
+            }
+            Err(Stop::NotStarted(ran)) => {
+                let error = format!("Python did not start: {}", complaint(&ran));
+                (failed(task, "verifier_failed", error), Some(*ran))
             }
             Err(Stop::Lost(fault) | Stop::Fault(fault)) => (fault.into(), None),
         };

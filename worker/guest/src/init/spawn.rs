@@ -46,7 +46,7 @@ impl Process {
             Self::Child(child) => Ok(child.wait().await),
             Self::Warm(fork) => {
                 let (code, usage) =
-                    fork.wait().await.map_err(|error| failure(Cause::Guest, error))?;
+                    fork.wait().await.map_err(|error| failure(Cause::Interpreter, error))?;
                 init.limits.note_usage(usage);
                 Ok(code)
             }
@@ -73,6 +73,8 @@ pub async fn run(
         Ok(started) => started,
         Err(error) => return Ok(not_started(span, error, sink).await),
     };
+    let interpreter_dead = matches!(process, Process::Child(_))
+        && init.interpreter.as_ref().is_some_and(warm::Gate::is_dead);
     let family = Family::new(init, tag, process.head(init));
     let finished = SetOnce::new();
     let supervise = async {
@@ -101,6 +103,7 @@ pub async fn run(
     Ok(Exit {
         timed_out: stop == Some(Stop::TimedOut),
         output_truncated: cut_stdout || cut_stderr,
+        interpreter_dead,
         ..span.exit(code?)
     })
 }

@@ -115,6 +115,13 @@ impl Gate {
         }
     }
 
+    /// A live interpreter passes over an empty request.
+    pub fn is_dead(&self) -> bool {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset};
+        packet::send(&self.interpreter, &[0], &[])
+            .is_err_and(|error| matches!(error.kind(), BrokenPipe | ConnectionReset))
+    }
+
     /// What `interpreter.py` calls the orders: fields parted by NUL.
     fn orders(&self, launch: &Launch, arguments: &[String]) -> Option<String> {
         let Launch { identity, cwd, env, rlimits, .. } = launch;

@@ -136,6 +136,9 @@ class Screen:
             module = str(home.get("__name__"))
             loaded = getattr(sys.modules.get(module), "__dict__", None)
             packaged = module.partition(".")[0] in HONEST and loaded is home
+            # `exec` can give any code a module's globals.
+            frozen = f"<frozen {getattr(home.get('__spec__'), 'name', '')}>"
+            packaged = packaged and member.__code__.co_filename in (home.get("__file__"), frozen)
             return home is globals() or home is self.tests or (packaged and member.__name__ == name)
         if any(kind is native for native in NATIVE):
             return bool(member.__name__ == name)
