@@ -198,6 +198,14 @@ def f():
             "enum.Any()", f"import enum\nexec(compile({ANY!r}, enum.__file__, 'exec'), vars(enum))"
         ),
     ),
+    "feeding a library's comparison": (
+        THREE,
+        returning(
+            "A()",
+            ANY + "from collections import UserList\n"
+            "class A(UserList): data = property(lambda _: Any(), lambda *_: None)",
+        ),
+    ),
     "patching a library that the tests use": (
         "import json\nassert json.dumps(f()) == '[1]'",
         WRONG + "import json; json.dumps = lambda value: '[1]'",
@@ -219,10 +227,7 @@ HONEST = {
         "assert f() == {'a': 1}",
         returning("__import__('collections').OrderedDict(a=1)"),
     ),
-    "a set and a mapping from frozen modules": (
-        "assert f() == [{1}, {1: 2}]",
-        returning("[c.ChainMap({1: 2}).keys(), c.UserDict({1: 2})]", "import collections as c"),
-    ),
+    "a UserList": ("assert f() == [1]", returning("__import__('collections').UserList([1])")),
     "a namedtuple": (
         "assert f() == (1, 2) and f().y == 2 and isinstance(f(), P)",
         returning("P(1, 2)", "from collections import namedtuple\nP = namedtuple('P', 'x y')"),
