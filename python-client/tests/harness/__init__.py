@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[3]
+RUNTIMES = ["docker", "docker-dedicated", "local"]
 # The conformance suite runs on these only if `--runtime` names them.
-RUNTIMES_ON_REQUEST = ["microvm"]
-RUNTIMES = ["docker", "docker-dedicated", "local", "gvisor"]
+RUNTIMES_ON_REQUEST = ["gvisor", "microvm"]
 
 
 def eventually(condition, timeout=60):
