@@ -20,7 +20,8 @@ use std::path::PathBuf;
 
 pub use self::child::{Gifts, Made};
 pub use self::spawner::Spawner;
-pub use self::system::build_templates;
+use self::system::Mask;
+pub use self::system::{build_templates, find_proc_masks};
 pub use self::users::{map_own_ids, user_namespace};
 use crate::sentry::Sentry;
 
@@ -52,6 +53,8 @@ pub struct Stage {
     pub has_scratch: bool,
     /// Whether tmpfs can hold overlayfs's marks. For a user who is not root that takes Linux 6.6.
     pub tmpfs_has_xattrs: bool,
+    /// The entries of /proc that a sandbox must not have as they are.
+    pub proc_masks: Vec<(&'static str, Mask)>,
     /// Set on gVisor, whose mounts, signals and namespaces differ from Linux's in places.
     pub sentry: Option<Sentry>,
 }

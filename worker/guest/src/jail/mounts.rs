@@ -52,8 +52,16 @@ pub fn make_private() -> Result<()> {
 pub fn enter_working_directory(stage: &Stage) -> Result<()> {
     // gVisor cannot move a mount.
     if stage.sentry.is_none() {
-        mount(Some("."), "/", NONE, MsFlags::MS_MOVE, NONE).context("moving the root")?;
+        move_to_root()?;
     }
+    chroot_here()
+}
+
+pub fn move_to_root() -> Result<()> {
+    mount(Some("."), "/", NONE, MsFlags::MS_MOVE, NONE).context("moving the root")
+}
+
+pub fn chroot_here() -> Result<()> {
     nix::unistd::chroot(".")?;
     Ok(nix::unistd::chdir("/")?)
 }

@@ -120,6 +120,22 @@ pub fn mount_templates(stage: &Stage) -> Result<()> {
     mounts::bind(stage.path.join(place::SYS), "sys")
 }
 
+pub enum Mask {
+    EmptyFolder,
+    EmptyFile,
+    ReadOnly,
+}
+
+/// Looks in the slot's own /proc, which has the same entries as a sandbox's.
+pub fn find_proc_masks(proc: &Path) -> Vec<(&'static str, Mask)> {
+    let hidden = HIDDEN.into_iter().filter_map(|name| match proc.join(name).metadata().ok()? {
+        entry if entry.is_dir() => Some((name, Mask::EmptyFolder)),
+        _ => Some((name, Mask::EmptyFile)),
+    });
+    let read_only = READ_ONLY.into_iter().filter(|name| proc.join(name).exists());
+    hidden.chain(read_only.map(|name| (name, Mask::ReadOnly))).collect()
+}
+
 /// Mounts, in the working directory, what is new for each sandbox.
 pub fn mount_own(stage: &Stage, memory_bytes: u64) -> Result<()> {
     let group = if matches!(stage.users, Users::Single) { "" } else { ",gid=5" };
@@ -129,21 +145,16 @@ pub fn mount_own(stage: &Stage, memory_bytes: u64) -> Result<()> {
     mounts::fresh("devpts", "dev/pts", no_programs, &terminals)?;
     mounts::fresh("tmpfs", "dev/shm", INERT, &format!("mode=1777,size={memory_bytes}"))?;
     mounts::fresh("proc", "proc", INERT | no_programs, "")?;
-    // The slot's /proc has the same entries, and the kernel has them cached.
-    let entry = |name| fs::metadata(stage.path.join(place::PROC).join(name)).ok();
-    let proc = Path::new("proc");
-    for name in HIDDEN {
-        match entry(name) {
-            Some(entry) if entry.is_dir() => {
-                mounts::bind(stage.path.join(place::EMPTY), proc.join(name))?
+    for (name, mask) in &stage.proc_masks {
+        let entry = Path::new("proc").join(name);
+        match mask {
+            Mask::EmptyFolder => mounts::bind(stage.path.join(place::EMPTY), entry)?,
+            Mask::EmptyFile => mounts::bind("dev/null", entry)?,
+            Mask::ReadOnly => {
+                mounts::bind(&entry, &entry)?;
+                mounts::seal_with(entry, INERT | no_programs)?;
             }
-            Some(_) => mounts::bind("dev/null", proc.join(name))?,
-            None => {}
         }
-    }
-    for name in READ_ONLY.into_iter().filter(|name| entry(name).is_some()) {
-        mounts::bind(proc.join(name), proc.join(name))?;
-        mounts::seal_with(proc.join(name), INERT | no_programs)?;
     }
     Ok(())
 }

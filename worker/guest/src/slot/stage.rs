@@ -24,7 +24,9 @@ use rustix::thread::CapabilitySet;
 use crate::cgroup::Hierarchy;
 use crate::children;
 use crate::jail::mounts::{self, INERT};
-use crate::jail::{Stage, Users, build_templates, map_own_ids, place, user_namespace};
+use crate::jail::{
+    Stage, Users, build_templates, find_proc_masks, map_own_ids, place, user_namespace,
+};
 use crate::sentry::Sentry;
 
 /// `close_stream` runs in a parent that stays behind, if there is one.
@@ -96,8 +98,15 @@ pub fn build(setup: &Setup, close_stream: impl FnOnce()) -> Result<(Stage, Optio
     } else {
         detach_all_but(&path)?;
     }
+    if setup.place() == Place::Container {
+        // Docker's root may be FUSE, which would be asked about every path that starts there.
+        mounts::move_to_root()?;
+        mounts::chroot_here()?;
+        path = "/".into();
+    }
     chdir(&path)?;
-    Ok((Stage { path, users, folders, has_scratch, tmpfs_has_xattrs, sentry }, cgroups))
+    let proc_masks = find_proc_masks(Path::new(place::PROC));
+    Ok((Stage { proc_masks, path, users, folders, has_scratch, tmpfs_has_xattrs, sentry }, cgroups))
 }
 
 /// Sandboxes get ids that are nobody's on the host if the kernel can show them the layers under

@@ -30,8 +30,7 @@ filters = [ctypes.create_string_buffer(bytes.fromhex(f)) for f in (sandbox_filte
 SANDBOX_FILTER, DISK_FILTER = (struct.pack("HP", len(f) // 8, ctypes.addressof(f)) for f in filters)
 CAPABILITY_HEADER = struct.pack("Ii", CAPABILITY_VERSION, 0)
 CAPABILITIES = struct.pack("6I", int(capabilities), int(capabilities), 0, 0, 0, 0)
-CODE = compile(source, "<string>", "exec", dont_inherit=True)
-MAIN = type(sys)("__main__")
+MAIN = type(sys)("__warm__")
 MAIN.__dict__.update(__builtins__=sys.modules["builtins"], __loader__=globals()["__loader__"])
 ENVIRONMENT = {name + b"=" + value for name, value in os.environb.items()}
 
@@ -97,11 +96,11 @@ def confine(control: int, streams: list[int], namespaces: list[int], doors: list
 
 
 def run() -> int:
-    """Runs the code, and does the parts of Python's teardown that a program can notice."""
+    """Calls the code's `main`, and does the parts of Python's teardown that a program can notice."""
     sys.modules["__main__"] = MAIN
     status = 0
     try:
-        exec(CODE, MAIN.__dict__)
+        MAIN.main()
     except SystemExit as stop:
         if isinstance(stop.code, int):
             status = stop.code & 0xFF
@@ -216,7 +215,7 @@ def report_exits(controls: dict[int, int], poll: select.poll, options: int = os.
             continue
         control = controls.pop(pid)
         microseconds = (used.ru_utime + used.ru_stime) * 1e6
-        try:
+        try:  # noqa: SIM105
             os.write(control, b"%d %d %d" % (status, microseconds, used.ru_maxrss * 1024))
         except OSError:
             pass  # The sandbox is gone.
@@ -230,6 +229,8 @@ highest_descriptor = 0
 del sys.argv[1:]
 for name in filter(None, modules.split(",")):
     __import__(name)
+exec(compile(source, "<string>", "exec", dont_inherit=True), MAIN.__dict__)
+MAIN.__name__ = "__main__"
 for held in CAP_SYS_CHROOT, CAP_SYS_ADMIN:
     must(prctl(PR_CAPBSET_DROP, held, None, 0, 0))
 serve()

@@ -35,4 +35,5 @@ def main() -> None:
         sys.exit(OUT_OF_MEMORY if isinstance(error, MemoryError) else 1)
 
 
-main()
+if __name__ == "__main__":
+    main()

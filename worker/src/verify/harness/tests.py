@@ -19,7 +19,7 @@ Module = type(sys)
 # Taken before the answer can patch them.
 getpid, leave = posix.getpid, posix._exit
 pristine = dict(vars(builtins))
-globals().update(pristine)
+globals().update(pristine, __name__=__name__)
 
 answer = Module("solution")
 scope: "dict[str, Any]" = {"__name__": "solution", "__builtins__": pristine}
@@ -79,7 +79,7 @@ def load(report: int) -> "tuple[CodeType, dict[str, Any]]":
     entry, *sizes = sys.argv[1:]
     del sys.argv[1:]
     data = b"".join(iter(lambda: posix.read(0, 65536), b""))
-    for name, size in zip(("<screen>", "<tests>", "<prefix>"), map(int, sizes)):
+    for name, size in zip(("<screen>", "<tests>", "<prefix>"), map(int, sizes)):  # noqa: B905
         sources[name], data = data[:size], data[size:]
     prefix = sources["<prefix>"].decode()
     sources["<answer>"] = sources["<prefix>"] + data
@@ -155,4 +155,5 @@ def main() -> None:
         leave(status)
 
 
-main()
+if __name__ == "__main__":
+    main()
