@@ -96,7 +96,7 @@ def confine(control: int, streams: list[int], namespaces: list[int], doors: list
 
 
 def run() -> int:
-    """Calls the code's `main`, and does the parts of Python's teardown that a program can notice."""
+    """Calls `main`, and does the parts of Python's teardown that a program can notice."""
     sys.modules["__main__"] = MAIN
     status = 0
     try:
