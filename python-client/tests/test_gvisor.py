@@ -2,9 +2,6 @@
 
 import socket
 
-import pytest
-
-import rollfarm
 from harness import eventually
 from harness.host import Footprint, frozen_slot
 from rollfarm import Limits, Task, Verifier
@@ -55,8 +52,8 @@ def test_a_slot_is_reused_and_its_kernel_settings_stay_as_they_were(serve):
 AS_MANY_USERS = """
 import os, time
 for user in range(1000, 9000):
+    os.setresuid(user, 0, 0)
     if not os.fork():
-        os.setuid(user)
         time.sleep(1000)
 """
 
@@ -64,8 +61,7 @@ for user in range(1000, 9000):
 def test_a_policy_that_brings_the_sentry_down_is_scored(capped_farm):
     task = Task("crash", limits=Limits(pids=16), verifier=Verifier(command="true"))
     with capped_farm.episode(task, runtime="gvisor") as episode:
-        with pytest.raises(rollfarm.EpisodeEnded) as ended:
-            # RLIMIT_NPROC counts for each user, so only the host's cap stops this.
-            episode.exec(["python3", "-c", AS_MANY_USERS], timeout=200)
-    outcome = ended.value.outcome
+        # RLIMIT_NPROC counts for each user, so only the host's cap stops this.
+        episode.exec(["python3", "-c", AS_MANY_USERS], timeout=200)
+        outcome = episode.verify()
     assert (outcome.status, outcome.reward, outcome.end_reason) == ("scored", 0, "sandbox_died")

@@ -37,7 +37,7 @@ def test_a_policy_that_blocks_a_mount_point_cannot_fork_and_is_scored(serve, run
             with farm.episode(task) as episode:
                 moved = episode.exec(["sh", "-c", f"mv /data /d && {block}"], user="root")
                 if moved.exit_code == 0:
-                    with pytest.raises(Refused, match="cannot take a snapshot: .*/data/wheels"):
+                    with pytest.raises(Refused, match=r"cannot take a snapshot: .*/data/wheels"):
                         episode.fork(1)
                 else:
                     # Not every overlay can rename the folder.
