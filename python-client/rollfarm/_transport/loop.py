@@ -78,7 +78,11 @@ class _Pool:
         if self._dialling is None:
             self._dialling = self.loop.run_in_executor(None, _LoopLink, address)
             self._dialling.add_done_callback(self._dialled)
-        await asyncio.shield(self._dialling)
+        if self._dialling.done():
+            # `_dialled` is yet to run. Awaiting a finished future would never give it its turn.
+            await asyncio.sleep(0)
+        else:
+            await asyncio.shield(self._dialling)
 
     def _dialled(self, dial: "asyncio.Future[_LoopLink]") -> None:
         self._dialling = None
