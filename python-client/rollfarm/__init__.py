@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from rollfarm._blocking import Episode, Farm, Forward, Stream, Terminal, connect
     from rollfarm._loading import load_tasks
 else:
-    # A process that only handles tasks and outcomes never loads h2, protobuf or asyncio.
+    # A process that only handles tasks and outcomes never loads hpack, protobuf or asyncio.
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module 'rollfarm' has no attribute {name!r}")

@@ -73,6 +73,6 @@ def test_cargo_installs_from_git(run, tmp_path):
 
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="protobuf 4.21 does not load there")
 def test_the_client_works_on_the_oldest_libraries_that_it_allows(run, venv, binary):
-    run(venv / "pip", "install", "protobuf==4.21.1", "h2==4.1.0")
+    run(venv / "pip", "install", "protobuf==4.21.1", "hpack==4.0.0")
     env = [f"PYTHONPATH={ROOT}/python-client", f"ROLLFARM_BINARY={binary}"]
     assert run("env", *env, venv / "python", "-c", CLIENT) == "[1.0, 0.0]\n"

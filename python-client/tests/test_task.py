@@ -176,7 +176,7 @@ def test_importing_the_package_loads_no_transport():
     script = "import sys, rollfarm; rollfarm.Task('t'); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "rollfarm" in loaded
-    assert not {"h2", "google.protobuf", "asyncio"} & set(loaded)
+    assert not {"hpack", "google.protobuf", "asyncio"} & set(loaded)
 
 
 def test_the_generated_code_matches_the_proto_files():

@@ -38,7 +38,7 @@ class _BlockingLink(Link):
 
     def release(self, call: Call) -> None:
         if not call.done:
-            # Ctrl-C can land anywhere in h2, so the link cannot be trusted again.
+            # Ctrl-C can land in the middle of a frame, so the link cannot be trusted again.
             self.close("the call was given up")
         self.flush()
         self._give_back(self)

@@ -47,6 +47,8 @@ class Call:
         self.ending = False
         self.inbox = bytearray()
         self.unacknowledged = 0
+        # The window that the farm has added for this call, less what has been sent.
+        self.credit = 0
         self.done = False
         self.wakers: list[Callable[[], None]] = []
         self._source: Iterator[bytes] | None = None

@@ -4,62 +4,36 @@ import select
 import socket
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from typing import Any
 
-from h2 import events
-from h2.config import H2Configuration
-from h2.connection import H2Connection
-from h2.errors import ErrorCodes
-from h2.exceptions import H2Error
-from h2.settings import SettingCodes, Settings
+from hpack import HPACKError
 
 from rollfarm._errors import Error
+from rollfarm._transport import frames
 from rollfarm._transport.address import DIAL_SECONDS, Address
 from rollfarm._transport.call import Call, Dropped, status_error
 from rollfarm._transport.headers import Decoder, Encoder
 
-# h2 walks all open streams to start one, and their unread windows must fit in the connection's.
+# The unread windows of all calls must fit in half of the connection's.
 _CALLS = 64
 _STREAM_WINDOW = 4 << 20
-_CONNECTION_WINDOW = 2**31 - 1
+_CONNECTION_WINDOW = frames.MAX_NUMBER
 _FRAME_BYTES = 1 << 20
+_HEADER_BYTES = 64 << 10
 _READ_BYTES = 256 << 10
 _UNSENT_BYTES = 256 << 10
 _LAST_STREAM_ID = 2**30
 
-_CONFIG = H2Configuration(
-    client_side=True,
-    header_encoding=None,
-    validate_outbound_headers=False,
-    normalize_outbound_headers=False,
-    validate_inbound_headers=False,
-    normalize_inbound_headers=False,
+_GREETING = (
+    frames.PREFACE
+    + frames.pack_settings(
+        {
+            frames.ENABLE_PUSH: 0,
+            frames.INITIAL_WINDOW: _STREAM_WINDOW,
+            frames.MAX_FRAME_SIZE: _FRAME_BYTES,
+        }
+    )
+    + frames.pack_number(frames.WINDOW_UPDATE, 0, _CONNECTION_WINDOW - frames.DEFAULT_WINDOW)
 )
-
-
-class _Connection(H2Connection):
-    MAX_CLOSED_STREAMS = 4096
-
-    def __init__(self) -> None:
-        super().__init__(_CONFIG)
-        self.encoder = Encoder()
-        self.decoder = Decoder(self.DEFAULT_MAX_HEADER_LIST_SIZE)
-        self.local_settings = Settings(
-            initial_values={
-                SettingCodes.ENABLE_PUSH: 0,
-                SettingCodes.INITIAL_WINDOW_SIZE: _STREAM_WINDOW,
-                SettingCodes.MAX_FRAME_SIZE: _FRAME_BYTES,
-            }
-        )
-        self.max_inbound_frame_size = _FRAME_BYTES
-        self.initiate_connection()
-        self.increment_flow_control_window(_CONNECTION_WINDOW - self.inbound_flow_control_window)
-
-    def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
-        # h2 would refuse all that follows, but a farm that is stopping still sends outcomes.
-        event = events.ConnectionTerminated()
-        event.last_stream_id = frame.last_stream_id
-        return [], [event]
 
 
 class Link(ABC):
@@ -70,10 +44,18 @@ class Link(ABC):
         self.sending: dict[int, Call] = {}
         self.closed = False
         self.draining = False
-        self.unsent = bytearray()
+        self.unsent = bytearray(_GREETING)
+        self._unread = bytearray()
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._room = 0
-        self._h2 = _Connection()
+        self._next_id = 1
+        self._encoder, self._decoder = Encoder(), Decoder(_HEADER_BYTES)
+        # The flags and the start of a block of headers whose end is still to come.
+        self._block: tuple[int, bytearray] | None = None
+        self._unacknowledged = 0
+        # What the farm lets us send: now on the connection, at first on a call, and in one frame.
+        self._window = self._call_window = frames.DEFAULT_WINDOW
+        self._frame_bytes = frames.DEFAULT_FRAME_SIZE
         try:
             self.socket = address.dial()
         except OSError as error:
@@ -88,7 +70,7 @@ class Link(ABC):
 
     def _greet(self) -> None:
         self.flush()
-        while not self._room:
+        while self.closed or not self._room:
             if self.closed or not self.poll.poll(DIAL_SECONDS * 1000):
                 raise Dropped(f"{self.url} does not greet as a farm does; is it the gRPC port?")
             self.read()
@@ -105,25 +87,25 @@ class Link(ABC):
         return len(self.calls) < self._room and not (self.closed or self.draining)
 
     def start(self, headers: list[tuple[bytes, bytes]]) -> Call:
-        stream_id = self._h2.get_next_available_stream_id()
-        self._h2.send_headers(stream_id, headers)
-        if stream_id > _LAST_STREAM_ID:
+        stream = self._next_id
+        self._next_id += 2
+        self.unsent += frames.pack_headers(stream, self._encoder.encode(headers))
+        if stream > _LAST_STREAM_ID:
             self.draining = True
-        call = self.calls[stream_id] = Call(self, stream_id)
+        call = self.calls[stream] = Call(self, stream)
         return call
 
     def acknowledge(self, call: Call) -> None:
-        if call.unacknowledged and not self.closed:
-            self._h2.acknowledge_received_data(call.unacknowledged, call.id)
+        if call.unacknowledged >= _STREAM_WINDOW // 2 and not self.closed:
+            self.unsent += frames.pack_number(frames.WINDOW_UPDATE, call.id, call.unacknowledged)
             call.unacknowledged = 0
 
-    def finish(self, call: Call, error: Error | None) -> None:
+    def finish(self, call: Call, error: Error | None, *, reset: bool = True) -> None:
         if self.calls.pop(call.id, None) is None:
             return
-        if self.sending.pop(call.id, None) or not call.ending or error:
-            with suppress(H2Error):
-                self._h2.reset_stream(call.id, ErrorCodes.CANCEL)
-        self.acknowledge(call)
+        self.sending.pop(call.id, None)
+        if reset:
+            self.unsent += frames.pack_number(frames.RST_STREAM, call.id, frames.CANCEL)
         call.finish(error)
 
     def flush(self) -> None:
@@ -132,7 +114,6 @@ class Link(ABC):
             if self.sending and len(self.unsent) < _UNSENT_BYTES:
                 for call in list(self.sending.values()):
                     self._frame(call)
-            self.unsent += self._h2.data_to_send()
             if not self.unsent:
                 return
             try:
@@ -147,19 +128,19 @@ class Link(ABC):
                 return
 
     def _frame(self, call: Call) -> None:
-        h2, outbox = self._h2, call.outbox
-        budget = max(0, min(h2.local_flow_control_window(call.id), _UNSENT_BYTES))
+        outbox = call.outbox
+        budget = max(0, min(self._window, self._call_window + call.credit, _UNSENT_BYTES))
         while outbox and (budget or not outbox[0]):
             data = outbox.popleft()
-            size = min(len(data), budget, h2.max_outbound_frame_size)
+            size = min(len(data), budget, self._frame_bytes)
             if size < len(data):
                 outbox.appendleft(data[size:])
-            last = call.ending and not outbox
-            if size:
-                h2.send_data(call.id, bytes(data[:size]), end_stream=last)
-            elif last:
-                h2.end_stream(call.id)
+            flags = frames.END_STREAM if call.ending and not outbox else 0
+            if size or flags:
+                self.unsent += frames.pack(frames.DATA, flags, call.id, data[:size])
             budget -= size
+            self._window -= size
+            call.credit -= size
         if not outbox:
             del self.sending[call.id]
             call.wake()
@@ -168,39 +149,82 @@ class Link(ABC):
         """Takes in what has arrived, without waiting."""
         try:
             count = self.socket.recv_into(self._buffer)
-            happened = self._h2.receive_data(bytes(self._buffer[:count]))
+            self._unread += self._buffer[:count]
+            for frame in frames.take(self._unread, _FRAME_BYTES):
+                self._hear(*frame)
         except BlockingIOError:
             return
-        except (OSError, H2Error) as error:
+        except (OSError, HPACKError, frames.Malformed) as error:
             self.close(str(error))
             return
         if not count:
             self.close("it was closed")
-        for event in happened:
-            self._handle(event)
 
-    def _handle(self, event: Any) -> None:
-        kind = type(event)
-        if kind is events.RemoteSettingsChanged:
-            self._room = min(_CALLS, self._h2.remote_settings.max_concurrent_streams)
-        elif kind is events.ConnectionTerminated:
-            self.draining = True
-            for unheard in [c for c in self.calls.values() if c.id > event.last_stream_id]:
-                self.finish(unheard, self._lost("the farm is stopping"))
-        elif (call := self.calls.get(getattr(event, "stream_id", 0))) is None:
-            return
-        elif kind is events.DataReceived:
-            call.inbox += event.data
-            call.unacknowledged += event.flow_controlled_length
+    def _hear(self, kind: int, flags: int, stream: int, payload: bytearray) -> None:
+        call = self.calls.get(stream)
+        if (kind == frames.CONTINUATION) != (self._block is not None):
+            raise frames.Malformed("a block of headers is broken off")
+        if kind == frames.DATA:
+            self._hear_data(call, flags, payload)
+        elif kind == frames.HEADERS:
+            self._hear_headers(call, flags, frames.content(kind, flags, payload))
+        elif self._block is not None:
+            self._hear_headers(call, self._block[0] | flags, self._block[1] + payload)
+        elif kind == frames.WINDOW_UPDATE:
+            if call:
+                call.credit += frames.number(payload)
+            elif not stream:
+                self._window += frames.number(payload)
+        elif kind == frames.RST_STREAM and call:
+            lost = self._lost(f"the call was reset with code {frames.number(payload)}")
+            self.finish(call, lost, reset=False)
+        elif kind == frames.PING and not flags & frames.ACK:
+            self.unsent += frames.pack(kind, frames.ACK, 0, bytes(payload))
+        elif kind == frames.SETTINGS and not flags & frames.ACK:
+            self._hear_settings(frames.settings(payload))
+        elif kind == frames.GOAWAY:
+            # A farm that is stopping still answers the calls that it has heard.
+            self.draining, last = True, frames.number(payload)
+            for unheard in [call for call in self.calls.values() if call.id > last]:
+                self.finish(unheard, self._lost("the farm is stopping"), reset=False)
+
+    def _hear_data(self, call: Call | None, flags: int, payload: bytearray) -> None:
+        self._unacknowledged += len(payload)
+        if self._unacknowledged >= _CONNECTION_WINDOW // 2:
+            self.unsent += frames.pack_number(frames.WINDOW_UPDATE, 0, self._unacknowledged)
+            self._unacknowledged = 0
+        if call:
+            call.inbox += frames.content(frames.DATA, flags, payload)
+            call.unacknowledged += len(payload)
             call.wake()
-        elif kind is events.TrailersReceived or (
-            kind is events.ResponseReceived and event.stream_ended
-        ):
-            self.finish(call, status_error(self.url, dict(event.headers)))
-        elif kind is events.StreamEnded:
-            self.finish(call, status_error(self.url, {}))
-        elif kind is events.StreamReset:
-            self.finish(call, self._lost(f"the call was reset with {event.error_code!r}"))
+            if flags & frames.END_STREAM:
+                self._end(call, {})
+
+    def _hear_headers(self, call: Call | None, flags: int, block: bytearray) -> None:
+        if len(block) > _HEADER_BYTES:
+            raise frames.Malformed("its headers are too large")
+        if not flags & frames.END_HEADERS:
+            self._block = flags, block
+            return
+        self._block = None
+        # Even those of a call that was given up, since they may change the table.
+        headers = self._decoder.decode(bytes(block), raw=True)
+        if call and flags & frames.END_STREAM:
+            self._end(call, dict(headers))
+
+    def _end(self, call: Call, trailers: dict[bytes, bytes]) -> None:
+        still_sending = not call.ending or call.id in self.sending
+        self.finish(call, status_error(self.url, trailers), reset=still_sending)
+
+    def _hear_settings(self, settings: dict[int, int]) -> None:
+        self._room = min(_CALLS, settings.get(frames.MAX_STREAMS, self._room or _CALLS))
+        self._call_window = settings.get(frames.INITIAL_WINDOW, self._call_window)
+        asked = settings.get(frames.MAX_FRAME_SIZE, self._frame_bytes)
+        self._frame_bytes = max(asked, frames.DEFAULT_FRAME_SIZE)
+        table = self._encoder.header_table_size
+        if (allowed := settings.get(frames.HEADER_TABLE_SIZE, table)) < table:
+            self._encoder.header_table_size = allowed
+        self.unsent += frames.pack(frames.SETTINGS, frames.ACK, 0)
 
     def _lost(self, reason: str) -> Dropped:
         return Dropped(f"lost the connection to the farm at {self.url}: {reason}")
