@@ -1,17 +1,24 @@
 //! What gVisor's kernel, the Sentry, has counted. It enforces no cgroup limit, but it does keep
 //! accounts, and as its slot holds one sandbox at a time, what they gain is that sandbox's.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::os::fd::FromRawFd;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use nix::mount::{MntFlags, MsFlags, umount2};
+use nix::sys::sysinfo::sysinfo;
 
 use crate::cgroup::{cpu_time, read_anew};
 use crate::jail::mounts;
 use crate::wire::HOST_CPU_ACCOUNT;
+
+/// The exact account of memory makes the Sentry scan every page. So it is read only when the rough
+/// one has moved by this much, or when the last reading is this old.
+const DRIFT: u64 = 4 << 20;
+const STALE: Duration = Duration::from_millis(500);
 
 pub struct Sentry {
     memory: File,
@@ -50,6 +57,7 @@ impl Sentry {
             memory_before: read(&self.memory),
             wanted_before: read(&self.cpu),
             granted_before: Duration::ZERO,
+            reading: Cell::new(Reading { exact: 0, rough: rough_memory(), at: Instant::now() }),
         };
         accounts.granted_before = accounts.cpu_granted().unwrap_or_default();
         Ok(accounts)
@@ -61,11 +69,24 @@ pub struct Accounts {
     memory_before: u64,
     wanted_before: u64,
     granted_before: Duration,
+    reading: Cell<Reading>,
+}
+
+#[derive(Clone, Copy)]
+struct Reading {
+    exact: u64,
+    rough: u64,
+    at: Instant,
 }
 
 impl Accounts {
     pub fn memory_bytes(&self) -> u64 {
-        read(&self.sentry.memory).saturating_sub(self.memory_before)
+        let (last, rough) = (self.reading.get(), rough_memory());
+        if rough.abs_diff(last.rough) >= DRIFT || last.at.elapsed() >= STALE {
+            let exact = read(&self.sentry.memory).saturating_sub(self.memory_before);
+            self.reading.set(Reading { exact, rough, at: Instant::now() });
+        }
+        self.reading.get().exact
     }
 
     /// The Sentry counts all the time that a task wants a processor, even while the host has none
@@ -83,6 +104,11 @@ impl Accounts {
     pub fn cpu_time(&self) -> Duration {
         self.cpu_wanted().min(self.cpu_granted().unwrap_or(Duration::MAX))
     }
+}
+
+/// With mapped files, and pages that are free but not yet given back.
+fn rough_memory() -> u64 {
+    sysinfo().map_or(0, |info| info.ram_total().saturating_sub(info.ram_unused()))
 }
 
 fn read(file: &File) -> u64 {

@@ -5,6 +5,7 @@ use std::ffi::CString;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::rc::Rc;
 
 use nix::errno::Errno;
 use nix::sys::prctl::set_dumpable;
@@ -12,10 +13,12 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, SigSet, Signal, signal};
 use nix::unistd::{chdir, dup2_stderr, dup2_stdin, dup2_stdout, execve, setsid};
 use rollfarm_proto::guest::Context;
+use seccompiler::BpfProgram;
 
 use super::family::{self, Tag};
 use super::{Identity, Init, default_path};
 use crate::children::{self, Child};
+use crate::jail::seccomp;
 
 /// As in a shell: the program is there but did not start, and the program is not there.
 pub const CANNOT_START: i32 = 126;
@@ -44,6 +47,7 @@ pub struct Launch {
     /// Each with its soft and hard limit.
     pub rlimits: Vec<(Resource, u64, u64)>,
     pub tag: Tag,
+    shield: Option<Rc<BpfProgram>>,
 }
 
 impl Launch {
@@ -64,7 +68,7 @@ impl Launch {
         let tag = init.tags.next();
         let mut rlimits = init.limits.rlimits();
         rlimits.push((family::MARK, tag.bytes(), getrlimit(family::MARK)?.1));
-        Ok(Self { identity, cwd, env, rlimits, tag })
+        Ok(Self { identity, cwd, env, rlimits, tag, shield: init.shield.clone() })
     }
 
     /// Forks, and runs `program` as this user. An error becomes a message and exit code 126.
@@ -125,6 +129,9 @@ impl Launch {
 
     fn exec_here(&self, argv: &[String]) -> io::Result<i32> {
         let Some(name) = argv.first() else { return Err(io::Error::other("no program is named")) };
+        if let Some(shield) = &self.shield {
+            seccomp::install(shield).map_err(io::Error::other)?;
+        }
         let argv = argv.iter().map(|word| CString::new(&**word)).collect::<Result<Vec<_>, _>>()?;
         let env = self.env.iter().map(|(name, value)| CString::new(format!("{name}={value}")));
         let env = env.collect::<Result<Vec<_>, _>>()?;

@@ -18,6 +18,7 @@ use std::rc::Rc;
 use anyhow::{Result, bail};
 use rollfarm_proto::guest::failure::Cause;
 use rollfarm_proto::guest::{reply, request};
+use seccompiler::BpfProgram;
 use tokio::task::spawn_local;
 
 use self::family::Tags;
@@ -42,6 +43,8 @@ pub struct Heritage {
     pub meters: Option<Meters>,
     /// Present on gVisor.
     pub accounts: Option<Accounts>,
+    /// On gVisor, the filter for each program that can see init.
+    pub shield: Option<BpfProgram>,
     pub interpreter: Option<warm::Gate>,
     /// The root's size is not what holds the disk limit.
     pub files_on_disk: bool,
@@ -51,6 +54,7 @@ struct Init {
     children: Children,
     limits: Limits,
     tags: Tags,
+    shield: Option<Rc<BpfProgram>>,
     interpreter: Option<warm::Gate>,
     shell: Shell,
     ports: Ports,
@@ -68,7 +72,9 @@ pub fn run_dedicated(stream: Duplex) -> Result<()> {
     seccomp::install(&filters.sandbox)?;
     seccomp::install(&filters.polled_disk)?;
     let meters = Counters::of_container(|counters| counters.meters()).ok();
-    run(stream, Heritage { meters, accounts: None, interpreter: None, files_on_disk: true })
+    let heritage =
+        Heritage { meters, accounts: None, shield: None, interpreter: None, files_on_disk: true };
+    run(stream, heritage)
 }
 
 /// Serves until the stream ends. Its exit then ends every process in the sandbox.
@@ -91,6 +97,7 @@ pub fn run(stream: Duplex, heritage: Heritage) -> Result<()> {
             children,
             limits: Limits::new(create, heritage.meters, heritage.accounts, heritage.files_on_disk),
             tags: Tags::default(),
+            shield: heritage.shield.map(Rc::new),
             interpreter: heritage.interpreter,
             shell: Shell::default(),
             ports: Ports::default(),

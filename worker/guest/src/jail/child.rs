@@ -193,9 +193,7 @@ impl Child<'_> {
 
         let mut namespaces = vec!["mnt", "net", "ipc", "uts"];
         let accounts = self.stage.sentry.as_ref().map(Sentry::start_counting).transpose()?;
-        if accounts.is_some() {
-            seccomp::install(&self.filters.deaf_init)?;
-        } else {
+        if accounts.is_none() {
             namespaces.insert(0, "pid");
         }
         for door in &gifts.cgroup_doors {
@@ -218,10 +216,14 @@ impl Child<'_> {
         if files_on_disk {
             seccomp::install(&self.filters.polled_disk)?;
         }
-        seccomp::install(&self.filters.sandbox)?;
+        let shield = accounts.is_some().then(|| self.filters.shield.clone());
+        if shield.is_none() {
+            seccomp::install(&self.filters.sandbox)?;
+        }
         privileges::keep(privileges::SANDBOX)?;
         self.finish(changes)?;
-        Ok((gifts.socket, Heritage { meters: gifts.meters, accounts, interpreter, files_on_disk }))
+        let meters = gifts.meters;
+        Ok((gifts.socket, Heritage { meters, accounts, shield, interpreter, files_on_disk }))
     }
 
     /// Returns only on failure.

@@ -3,6 +3,9 @@
 //!
 //! A long filter is slow to install, so the spawner installs the allow-list once, with the few calls
 //! that making a sandbox takes left open. Each child then closes those with a short filter.
+//!
+//! On gVisor no call reaches the host's kernel, and the Sentry runs each filter 2,000 times at every
+//! fork. So there the only filter is the one that shields init.
 
 use std::collections::BTreeMap;
 
@@ -18,8 +21,10 @@ use super::allowed_calls::{ALLOWED, ALLOWED_HERE};
 /// Needed to make a sandbox, and by nothing in it. A warm interpreter also keeps `setns`.
 const BUILDING: [c_long; 4] =
     [libc::SYS_chroot, libc::SYS_mount, libc::SYS_sethostname, libc::SYS_unshare];
-const SIGNALLING: [c_long; 5] = [
+/// These can harm the process that their first argument names.
+const AIMED: [c_long; 6] = [
     libc::SYS_kill,
+    libc::SYS_prlimit64,
     libc::SYS_tkill,
     libc::SYS_tgkill,
     libc::SYS_rt_sigqueueinfo,
@@ -94,7 +99,7 @@ pub struct Filters {
     /// For a disk limit that is polled: `fallocate` could fill the host's disk between two looks.
     pub polled_disk: BpfProgram,
     /// For gVisor, which delivers to an init the signals that Linux would drop.
-    pub deaf_init: BpfProgram,
+    pub shield: BpfProgram,
 }
 
 impl Filters {
@@ -111,8 +116,8 @@ impl Filters {
         let sandbox = refuse(rules, libc::EPERM)?;
         let polled_disk = refuse(always([libc::SYS_fallocate]), libc::EOPNOTSUPP)?;
         let to_init = first_argument([(SeccompCmpOp::Eq, 1)])?;
-        let deaf_init = refuse(SIGNALLING.map(|call| (call, to_init.clone())).into(), 0)?;
-        Ok(Self { sandbox, interpreter, polled_disk, deaf_init })
+        let shield = refuse(AIMED.map(|call| (call, to_init.clone())).into(), 0)?;
+        Ok(Self { sandbox, interpreter, polled_disk, shield })
     }
 }
 

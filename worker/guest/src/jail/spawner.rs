@@ -62,7 +62,10 @@ fn prepare(stage: &Stage) -> Result<Filters> {
     }
     unshare(CloneFlags::CLONE_NEWNS)?;
     privileges::bound(privileges::SANDBOX | privileges::JOINING)?;
-    seccomp::install_allow_list()?;
+    if stage.sentry.is_none() {
+        seccomp::install_allow_list()?;
+    }
+    nix::sys::prctl::set_no_new_privs()?;
     Filters::compile()
 }
 
