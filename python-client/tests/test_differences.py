@@ -2,7 +2,7 @@
 
 import runpy
 
-from harness import ROOT, RUNTIMES, RUNTIMES_ON_REQUEST
+from harness import ROOT, RUNTIMES
 from harness.selection import CONFORMANCE, differences
 
 script = runpy.run_path(ROOT / "scripts/differences.py")
@@ -13,7 +13,7 @@ def test_each_difference_names_a_test_and_runtimes_that_exist_and_gives_a_reason
     for row in differences():
         file, name = row["test"].partition("[")[0].split("::")
         assert f"def {name}(" in (CONFORMANCE / file).read_text(), row
-        assert row["runtimes"] and set(row["runtimes"]) <= set(RUNTIMES + RUNTIMES_ON_REQUEST), row
+        assert row["runtimes"] and set(row["runtimes"]) <= set(RUNTIMES), row
         assert row["reason"].endswith("."), row
 
 

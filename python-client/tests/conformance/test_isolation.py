@@ -50,6 +50,10 @@ def test_a_sandbox_has_no_system_call_that_the_container_lacks(episode, in_conta
     assert allowed - set(in_container("system_calls")) <= {SETGROUPS}
 
 
+def test_a_sandbox_makes_no_user_namespace_and_no_raw_socket(episode):
+    assert python(episode, PROBE, "ways_out") == []
+
+
 def test_a_sandbox_opens_nothing_in_proc_or_sys_that_the_container_cannot(episode, in_container):
     opened = set(python(episode, PROBE, "kernel_files"))
     assert "read /proc/meminfo" in opened

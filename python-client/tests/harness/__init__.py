@@ -5,9 +5,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[3]
-RUNTIMES = ["docker", "docker-dedicated", "local"]
-# The conformance suite runs on these only if `--runtime` names them.
-RUNTIMES_ON_REQUEST = ["gvisor", "microvm"]
+RUNTIMES = ["docker", "docker-dedicated", "local", "gvisor", "microvm"]
 
 
 def eventually(condition, timeout=60):

@@ -35,8 +35,7 @@ def give_kernel(binary, state_dir):
 
 @pytest.fixture(scope="session", autouse=True)
 def guest_kernel(binary, state_dir, request):
-    has_own_tests = any(item.path.parent.name == "microvm" for item in request.session.items)
-    chosen = request.config.option.runtime or RUNTIMES + ["microvm"] * has_own_tests
+    chosen = request.config.option.runtime or RUNTIMES
     with pytest.MonkeyPatch.context() as patch:
         if "microvm" in chosen:
             give_kernel(binary, state_dir)

@@ -40,6 +40,11 @@ def system_calls():
     calls = [str(number) for number in numbers if reaches_the_kernel(number, *[-1] * 6)]
     if reaches_the_kernel(PERSONALITY, NO_RANDOM_ADDRESSES):
         calls.append("personality without random addresses")
+    return calls
+
+
+def ways_out():
+    calls = []
     if reaches_the_kernel(CLONE, NEW_USER_NAMESPACE | signal.SIGCHLD, 0, 0, 0, 0):
         calls.append("clone with a new user namespace")
     for name in "AF_PACKET", "AF_INET":
@@ -82,5 +87,5 @@ def privileges():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (system_calls, kernel_files, devices, privileges)}
-    print(json.dumps(parts[sys.argv[1]]()))
+    parts = system_calls, ways_out, kernel_files, devices, privileges
+    print(json.dumps({part.__name__: part for part in parts}[sys.argv[1]]()))

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from harness import ROOT, RUNTIMES, RUNTIMES_ON_REQUEST
+from harness import ROOT, RUNTIMES
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -18,7 +18,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--runtime",
         action="append",
-        choices=RUNTIMES + RUNTIMES_ON_REQUEST,
+        choices=RUNTIMES,
         help="only this runtime; may be repeated",
     )
     parser.addoption("--all", action="store_true", help="also run the tests marked slow")
