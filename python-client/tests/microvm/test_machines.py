@@ -7,7 +7,8 @@ import signal
 import subprocess
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import pytest
@@ -135,6 +136,24 @@ def test_a_machine_that_stops_answering_is_scored(machine):
         episode.exec(["true"], timeout=1)
     assert verdict(episode) == ("scored", 0, "sandbox_died")
     eventually(lambda: not alive([monitor]))
+
+
+@pytest.mark.slow
+def test_time_that_the_host_withholds_is_not_the_answers(farm, server):
+    busy = "import time\nend = time.monotonic() + 12\nwhile time.monotonic() < end: pass"
+    task = Task(
+        "starved", files={"solution.py": busy}, verifier=Verifier(python="pass", timeout=10)
+    )
+    eventually(lambda: not monitors(server.pid))
+    with farm.episode(task) as episode, ThreadPoolExecutor(1) as threads:
+        (monitor,) = monitors(server.pid)
+        verifying = threads.submit(episode.verify)
+        with suppress(ProcessLookupError):
+            while not verifying.done():
+                for sign, seconds in (signal.SIGSTOP, 0.6), (signal.SIGCONT, 0.2):
+                    os.kill(monitor, sign)
+                    time.sleep(seconds)
+    assert (verifying.result().reward, verifying.result().end_reason) == (1, "completed")
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name)

@@ -18,4 +18,5 @@ pub mod vm;
 mod warm;
 pub mod wire;
 
+pub use cgroup::cpu_time;
 pub use command_line::main;

@@ -10,7 +10,7 @@ use futures::{FutureExt, StreamExt};
 use rollfarm_guest::wire::{self, Call, Event, Output};
 use rollfarm_proto::guest::{self, failure::Cause, reply, request};
 use tokio::sync::SetOnce;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::io::StreamReader;
 
 use super::lane::{Lane, Seat};
@@ -28,6 +28,8 @@ const MAX_UNLIMITED: Duration = Duration::from_secs(3600);
 /// Wall time allowed for each unit of CPU time, so that only a hung guest is given up on.
 const MAX_SLOWDOWN: u32 = 100;
 const MEASURE_TIMEOUT: Duration = Duration::from_secs(20);
+/// How often a guest is told what CPU time it has had, while a limit depends on that.
+const TELLING: Duration = Duration::from_millis(250);
 /// Room for headers in the archive of a sandbox's changes, beyond twice its disk limit.
 const ARCHIVE_SLACK: u64 = 256 << 20;
 
@@ -147,6 +149,7 @@ impl Sandbox {
             _ => guest::Bounds::default(),
         };
         let takes_input = matches!(request, request::Kind::Spawn(_));
+        let is_told = bounds.cpu_milliseconds > 0 && self.tell_cpu_granted();
         let mut call = self.call(request)?;
         let feed = async {
             // A program need not read its input, and the reply says what became of it.
@@ -155,11 +158,18 @@ impl Sandbox {
             }
             std::future::pending().await
         };
+        let keep_telling = async {
+            loop {
+                sleep(TELLING).await;
+                self.tell_cpu_granted();
+            }
+        };
         let most = MAX_OUTPUT.max(bounds.output_bytes as usize);
         let both = async {
             tokio::select! {
                 biased;
                 never = feed => never,
+                never = keep_telling, if is_told => never,
                 ran = self.collect(&mut call.output, most) => ran,
             }
         };
@@ -167,6 +177,13 @@ impl Sandbox {
             Ok(ran) => ran,
             Err(_) => Err(self.give_up().await),
         }
+    }
+
+    /// Says whether this slot's guest needs telling.
+    fn tell_cpu_granted(&self) -> bool {
+        let Some(granted) = self.slot.body.cpu_granted() else { return false };
+        let cpu_microseconds = granted.as_micros() as u64;
+        self.call(request::Kind::Granted(guest::Granted { cpu_microseconds })).is_ok()
     }
 
     async fn collect(&self, output: &mut Output, most: usize) -> Result<Ran, Loss> {

@@ -155,6 +155,11 @@ pub(crate) trait Slot: Send + Sync {
     /// is made to an idle slot, so it may be frozen. This must not block.
     fn set_busy(&self, _busy: bool) {}
 
+    /// The CPU time that the host has given it, if its guest has no way to know.
+    fn cpu_granted(&self) -> Option<Duration> {
+        None
+    }
+
     /// What its sandbox has changed, as a layer's tar archive, if the guest cannot tell.
     fn diff(&self) -> Option<BoxStream<'static, Result<Bytes, Loss>>> {
         None

@@ -40,6 +40,7 @@ pub struct Limits {
     started: Notify,
     polled_kills: Cell<u64>,
     disk_kills: Cell<u64>,
+    granted: Cell<Option<Duration>>,
     /// What the kernel does not count for init: polled memory, and forks of the warm interpreter.
     uncounted: Cell<Usage>,
 }
@@ -62,6 +63,7 @@ impl Limits {
             started: Notify::new(),
             polled_kills: Cell::default(),
             disk_kills: Cell::default(),
+            granted: Cell::default(),
             uncounted: Cell::default(),
         }
     }
@@ -96,10 +98,14 @@ impl Limits {
         }
     }
 
-    /// On gVisor, the CPU time that the host has given. The sandbox has had no more than that,
-    /// whatever its clock says.
+    /// On a kernel that is not the host's, the CPU time that the host has given. The sandbox has
+    /// had no more than that, whatever its clock says.
     pub fn cpu_granted(&self) -> Option<Duration> {
-        self.accounts.as_ref()?.cpu_granted()
+        self.accounts.as_ref().map_or(self.granted.get(), Accounts::cpu_granted)
+    }
+
+    pub fn note_granted(&self, cpu_time: Duration) {
+        self.granted.set(Some(cpu_time));
     }
 
     fn memory_kills(&self) -> u64 {

@@ -14,6 +14,7 @@ mod watch;
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use rollfarm_proto::guest::failure::Cause;
@@ -168,6 +169,10 @@ impl Init {
             Request::OverDisk(_) => {
                 self.limits.note_out_of_disk();
                 processes::kill_all().await.map_err(broken).and(DONE)
+            }
+            Request::Granted(granted) => {
+                self.limits.note_granted(Duration::from_micros(granted.cpu_microseconds));
+                DONE
             }
             Request::Connect(request) => ports::connect(request.port, source, sink).await,
             Request::Accept(request) => self.ports.accept(request.port, source, sink).await,

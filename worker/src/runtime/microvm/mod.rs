@@ -15,6 +15,7 @@ mod vm;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::ensure;
 use futures::future::BoxFuture;
@@ -90,6 +91,10 @@ struct VmSlot {
 impl Slot for VmSlot {
     fn made(&self) -> Option<super::Made> {
         Some(super::Made { warm: self.ready.warm })
+    }
+
+    fn cpu_granted(&self) -> Option<Duration> {
+        self.vm.cpu_time()
     }
 
     fn post_mortem<'a>(&'a self, reason: &'a str) -> BoxFuture<'a, Loss> {

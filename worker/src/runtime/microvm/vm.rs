@@ -126,6 +126,11 @@ impl Vm {
         self.stop().await
     }
 
+    /// Its monitor's, if a cgroup counts that.
+    pub fn cpu_time(&self) -> Option<Duration> {
+        rollfarm_guest::cpu_time(&self.jail.enclosure.as_ref()?.cpu_account().ok()?)
+    }
+
     pub async fn stop(&self) -> anyhow::Result<()> {
         self.jail.stop().await
     }
