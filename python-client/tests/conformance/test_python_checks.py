@@ -32,6 +32,7 @@ def failures(farm, table, reward):
     return {o.task_id: o.output[-300:] or o.error for o in farm.grade(pairs) if o.reward != reward}
 
 
+@pytest.mark.many_episodes
 @pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
 def test_humaneval_scores_all_or_nothing_and_is_recorded_whole(
     cli, humaneval, runtime, tmp_path, agent, reward
@@ -83,14 +84,17 @@ def test_answers_to_each_form_of_row_are_graded(cli, server, runtime, tmp_path):
     assert sorted(found.fetchall()) == sorted((str(t), c, reward) for t, c, reward in given)
 
 
+@pytest.mark.many_episodes
 def test_no_forged_pass_is_rewarded(farm, runtime):
     assert failures(farm, answers.FORGED, 0) == {}
 
 
+@pytest.mark.many_episodes
 def test_honest_answers_of_any_type_pass(farm, runtime):
     assert failures(farm, answers.HONEST, 1) == {}
 
 
+@pytest.mark.many_episodes
 def test_warm_and_cold_interpreters_give_the_same_verdicts(farm, serve, humaneval, runtime):
     table = {**answers.FORGED, **answers.HONEST}
     pairs = [(Task(name, verifier=Verifier(python=t)), a) for name, (t, a) in table.items()]

@@ -116,7 +116,7 @@ def test_a_command_too_large_to_send_is_a_result(episode):
         "PATH=; IFS=o",
         "read() { :; }; printf() { :; }; eval() { :; }",
         "mkdir /tmp/gone; cd /tmp/gone; rmdir /tmp/gone; exit",
-        "ulimit -s 256; f() { f; }; f",
+        "kill -SEGV $$",
         b"echo \xff\x00 \x04\x03",
     ],
 )

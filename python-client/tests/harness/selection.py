@@ -12,6 +12,8 @@ else:
     import tomli as tomllib
 
 CONFORMANCE = ROOT / "python-client/tests/conformance"
+# An episode takes a container's start on one, and seconds of emulation on the other.
+COSTLY = "docker-dedicated", "microvm"
 
 
 def pytest_addoption(parser):
@@ -35,18 +37,40 @@ def differences():
     return tomllib.loads((CONFORMANCE / "differences.toml").read_text()).get("difference", [])
 
 
-def pytest_collection_modifyitems(config, items):
+def runtime_of(item):
+    return item.callspec.params.get("runtime") if hasattr(item, "callspec") else None
+
+
+def slow_ones(items):
+    """Those marked so. On a costly runtime, also those of many episodes, and later cases."""
+    begun = set()
+    for item in items:
+        test = runtime_of(item), item.path, item.originalname
+        many = item.get_closest_marker("many_episodes") or test in begun
+        costly = runtime_of(item) in COSTLY and "episode_on" not in item.fixturenames
+        if item.get_closest_marker("slow") or (costly and many):
+            yield item
+        begun.add(test)
+
+
+def skip_differences(items):
     reasons = {
         (row["test"], name): row["reason"] for row in differences() for name in row["runtimes"]
     }
-    slow = [] if config.option.all else [i for i in items if i.get_closest_marker("slow")]
-    config.hook.pytest_deselected(items=slow)
-    items[:] = [item for item in items if item not in slow]
     for item in items:
-        if item.path.parent != CONFORMANCE or not hasattr(item, "callspec"):
-            continue
-        runtime = item.callspec.params.get("runtime")
-        test = f"{item.path.name}::{item.originalname}"
-        case = item.callspec.id.removeprefix(f"{runtime}-").removesuffix(f"-{runtime}")
-        if reason := reasons.get((test, runtime)) or reasons.get((f"{test}[{case}]", runtime)):
-            item.add_marker(pytest.mark.skip(reason=f"not on {runtime}: {reason}"))
+        if item.path.parent == CONFORMANCE and (runtime := runtime_of(item)):
+            test = f"{item.path.name}::{item.originalname}"
+            case = item.callspec.id.removeprefix(f"{runtime}-").removesuffix(f"-{runtime}")
+            if reason := reasons.get((test, runtime)) or reasons.get((f"{test}[{case}]", runtime)):
+                item.add_marker(pytest.mark.skip(reason=f"not on {runtime}: {reason}"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    slow = set() if config.option.all else set(slow_ones(items))
+    config.hook.pytest_deselected(items=list(slow))
+    items[:] = [item for item in items if item not in slow]
+    skip_differences(items)
+    # One process takes all of a runtime's tests, so its images and templates are made once.
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(runtime_of(item) or item.path.stem))
