@@ -23,9 +23,13 @@ pub fn follow(parent: impl AsFd, path: impl Arg) -> io::Result<OwnedFd> {
 /// Opens a folder that is directly in `parent`, and is not a link.
 pub fn enter(parent: impl AsFd, name: impl Arg) -> io::Result<OwnedFd> {
     let name = name.into_c_str()?;
-    let folder = openat(&parent, &*name, FOLDER | OFlags::NOFOLLOW, Mode::empty())?;
-    // gVisor follows a link all the same, if it is asked for a folder.
-    let (opened, named) = (fstat(&folder)?, statat(parent, &*name, AtFlags::SYMLINK_NOFOLLOW)?);
+    // gVisor follows a link despite `NOFOLLOW`, if it is asked for a folder.
+    let named = statat(&parent, &*name, AtFlags::SYMLINK_NOFOLLOW)?;
+    if FileType::from_raw_mode(named.st_mode) != FileType::Directory {
+        return Err(rustix::io::Errno::NOTDIR.into());
+    }
+    let folder = openat(parent, &*name, FOLDER | OFlags::NOFOLLOW, Mode::empty())?;
+    let opened = fstat(&folder)?;
     if (opened.st_dev, opened.st_ino) != (named.st_dev, named.st_ino) {
         return Err(rustix::io::Errno::NOTDIR.into());
     }
