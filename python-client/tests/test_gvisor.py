@@ -2,9 +2,11 @@
 
 import socket
 
+import pytest
+
 from harness import eventually
 from harness.host import Footprint, frozen_slot
-from rollfarm import Limits, Task, Verifier
+from rollfarm import EpisodeEnded, Limits, Task, Verifier
 
 ONLY_GVISOR = {"worker": {"runtimes": ["gvisor"]}, "pool": {"max_ready": 0}}
 
@@ -65,3 +67,10 @@ def test_a_policy_that_brings_the_sentry_down_is_scored(capped_farm):
         episode.exec(["python3", "-c", AS_MANY_USERS], timeout=200)
         outcome = episode.verify()
     assert (outcome.status, outcome.reward, outcome.end_reason) == ("scored", 0, "sandbox_died")
+
+
+def test_a_verifier_whose_variables_the_policy_could_read_is_refused(farm):
+    verifier = Verifier("true", env={"KEY": "secret"}, artifacts=["/app"], policy_user="nobody")
+    with pytest.raises(EpisodeEnded, match="can read the verifier's `env`") as ended:
+        farm.episode(Task("secret", workdir="/app", verifier=verifier), runtime="gvisor")
+    assert ended.value.outcome.status == "task_error"

@@ -228,14 +228,13 @@ def test_as_policy_can_neither_read_the_tests_nor_write_the_reward(
     image, user = ("host", "nobody") if tool == "setpriv" else (busybox_image, "1000")
     attack = f"""
         exec 2>/dev/null
-        cat /tests/expected /proc/[0-9]*/cmdline /proc/[0-9]*/environ; env
+        cat /tests/expected /proc/[0-9]*/cmdline
         {FORGE}
         echo "ran as $(id -u) with [$1] [$2] on $(cat)"
         exit 7"""
     verifier = Verifier(
         command=f"echo 0 >{REWARD}.txt; echo in | as-policy sh attack 'a b' -c; echo $? # {SECRET}",
         files={"/tests/expected": SECRET},
-        env={"KEY": SECRET},
         artifacts=["attack"],
         policy_user=user,
         reward="file",
@@ -244,6 +243,13 @@ def test_as_policy_can_neither_read_the_tests_nor_write_the_reward(
     uid = 65534 if user == "nobody" else 1000
     assert f"ran as {uid} with [a b] [-c] on in\n7\n" in outcome.output, outcome
     assert outcome.reward == 0 and SECRET not in outcome.output
+
+
+def test_as_policy_cannot_read_the_verifiers_variables(farm, runtime):
+    show = "as-policy sh -c 'cat /proc/[0-9]*/environ 2>/dev/null; env'"
+    verifier = Verifier(show, env={"KEY": SECRET}, artifacts=["/app"], policy_user="nobody")
+    outcome = play(farm, verifier)
+    assert "USER=nobody" in outcome.output and SECRET not in outcome.output
 
 
 @pytest.mark.parametrize("path", ["expected", "/app/expected", "tests/expected", "/tests"])

@@ -20,6 +20,8 @@ pub const TOOLS: &str = "/logs/verifier/.bin";
 const MIN_OUTPUT_BYTES: u64 = 1024;
 /// The exit code of a rehearsal in which `policy_user` can rename what is in `/`.
 const OPEN_ROOT: i32 = 3;
+/// That of one in which it can read the variables of root's processes, as on gVisor.
+const OPEN_ENV: i32 = 4;
 const DEFAULT_CPU_SECONDS: f64 = 10.0;
 /// Wall time allowed for each unit of CPU time, as a backstop.
 const MAX_SLOWDOWN: u64 = 100;
@@ -83,8 +85,8 @@ impl Site<'_> {
         })
     }
 
-    /// Checks that the verifier's users exist, that `as-policy` works, and that it cannot rename
-    /// the folders of the tests and the reward.
+    /// Checks that the verifier's users exist, that `as-policy` works, and that it can neither
+    /// rename the folders of the tests and the reward nor read the verifier's variables.
     pub async fn rehearse(&self) -> Result<(), Fault> {
         let Verifier { user, policy_user, .. } = self.verifier;
         for user in [user, policy_user] {
@@ -99,11 +101,16 @@ impl Site<'_> {
         let trial = format!(
             "as_policy() ({script})\n\
              test \"$(as_policy id -u)\" -gt 0 || exit 1\n\
-             as_policy /bin/sh -c '! test -O / && {{ test -k / || ! test -w /; }}' || exit {OPEN_ROOT}"
+             as_policy /bin/sh -c '! test -O / && {{ test -k / || ! test -w /; }}' || exit {OPEN_ROOT}\n\
+             ! as_policy cat /proc/$$/environ >/dev/null || exit {OPEN_ENV}"
         );
         let context = Context { cwd: String::new(), ..self.context() };
         match chore(self.sandbox, context, shell(&trial), Bytes::new()).await.map_err(blame)? {
             ran if ran.exit.code == 0 => Ok(()),
+            ran if ran.exit.code == OPEN_ENV && self.verifier.env.is_empty() => Ok(()),
+            ran if ran.exit.code == OPEN_ENV => Err(blame(Loss::Refused(
+                "it can read the verifier's `env` in /proc; put those values in /tests".into(),
+            ))),
             ran if ran.exit.code == OPEN_ROOT => {
                 Err(blame(Loss::Refused("it can write to /, and so replace the tests".into())))
             }
