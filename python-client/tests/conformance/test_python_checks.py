@@ -27,8 +27,13 @@ def verdicts(outcomes):
     return [(outcome.status, outcome.reward, outcome.end_reason) for outcome in outcomes]
 
 
+def as_pairs(table):
+    """With time to spare, for emulation."""
+    return [(Task(n, verifier=Verifier(python=t, timeout=90)), a) for n, (t, a) in table.items()]
+
+
 def failures(farm, table, reward):
-    pairs = [(Task(name, verifier=Verifier(python=t)), a) for name, (t, a) in table.items()]
+    pairs = as_pairs(table)
     return {o.task_id: o.output[-300:] or o.error for o in farm.grade(pairs) if o.reward != reward}
 
 
@@ -96,8 +101,7 @@ def test_honest_answers_of_any_type_pass(farm, runtime):
 
 @pytest.mark.many_episodes
 def test_warm_and_cold_interpreters_give_the_same_verdicts(farm, serve, humaneval, runtime):
-    table = {**answers.FORGED, **answers.HONEST}
-    pairs = [(Task(name, verifier=Verifier(python=t)), a) for name, (t, a) in table.items()]
+    pairs = as_pairs({**answers.FORGED, **answers.HONEST})
     for task in load_tasks(humaneval)[::16]:
         right = task.solution.answer
         pairs += [(task, right), (task, right.replace("return ", "return not "))]

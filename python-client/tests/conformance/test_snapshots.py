@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
@@ -98,15 +99,17 @@ def test_a_fork_keeps_a_changed_etc_hosts(farm, runtime, busybox_image):
             assert child.read("/etc/hosts") == grandchild.read("/etc/hosts") == b"10.0.0.9 db\n"
 
 
-def test_a_fork_keeps_extended_attributes(parent):
+def test_a_fork_keeps_extended_attributes(farm, runtime):
     def python(episode, code):
         result = episode.exec(["python3", "-c", f"import os; {code}"])
         assert result.exit_code == 0, result.stderr
         return result.stdout
 
-    python(parent, "os.setxattr('given', 'user.note', b'kept')")
-    with parent.fork(1)[0] as fork:
-        assert python(fork, "print(os.getxattr('given', 'user.note'))") == b"b'kept'\n"
+    # Before Linux 6.6, files in memory have none.
+    with farm.episode(replace(TASK, limits=Limits(disk="2GiB"))) as parent:
+        python(parent, "os.setxattr('given', 'user.note', b'kept')")
+        with parent.fork(1)[0] as fork:
+            assert python(fork, "print(os.getxattr('given', 'user.note'))") == b"b'kept'\n"
 
 
 def test_a_fork_keeps_file_capabilities(parent):

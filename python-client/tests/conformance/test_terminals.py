@@ -14,10 +14,15 @@ def test_an_interactive_program_is_typed_into_and_read(episode):
     assert python.read().exit_code == 5
 
 
-def test_a_terminal_has_its_size_and_is_the_controlling_one(episode):
-    script = "stty size < /dev/tty; echo $TERM >&2"
+def test_a_terminal_has_its_size(episode):
+    script = "stty size; echo $TERM >&2"
     shown = episode.terminal(["sh", "-c", script], rows=30, columns=100).read(until="color\r\n")
     assert shown.stdout == b"30 100\r\nxterm-256color\r\n"
+
+
+def test_a_terminal_can_be_opened_as_dev_tty(episode):
+    shown = episode.terminal(["sh", "-c", "echo hi > /dev/tty; echo end"]).read(until="end\r\n")
+    assert shown.stdout == b"hi\r\nend\r\n"
 
 
 def test_control_c_interrupts_the_program(episode):
@@ -33,7 +38,8 @@ def test_text_that_never_comes_is_a_timeout_and_the_program_lives(episode):
     assert terminal.send("a\n", until="a\r\na\r\n").stdout == b"a\r\na\r\n"
 
 
-def test_output_that_is_read_late_is_all_there(episode):
+def test_output_that_is_read_late_is_all_there(farm, runtime):
+    episode = farm.episode(rollfarm.Task("late", limits=rollfarm.Limits(steps=60_000)))
     terminal = episode.terminal(["seq", "60000"])
     episode.shell("sleep 0.5")
     results = [terminal.read(wait=30)]
