@@ -11,7 +11,7 @@ from pathlib import Path
 from harness.images import CACHE
 
 PACKAGES = [
-    *("linux-image-amd64", "initramfs-tools", "zstd", "systemd-sysv", "udev"),
+    *("linux-image-amd64", "initramfs-tools", "zstd", "e2fsprogs", "systemd-sysv", "udev"),
     *("apparmor", "docker.io", "dbus", "dbus-user-session", "libpam-systemd"),
     # What the tests run, on the machine or in the image `host`.
     *("busybox-static", "curl", "gcc", "git", "iproute2", "libc6-dev", "make", "nodejs", "procps"),

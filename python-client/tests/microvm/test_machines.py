@@ -13,7 +13,6 @@ from pathlib import Path
 
 import pytest
 
-import rollfarm
 from harness import eventually, records
 from harness.host import alive, monitors, walls
 from harness.kernel import KERNELS, SETTINGS
@@ -132,8 +131,7 @@ def test_a_machine_whose_kernel_crashes_is_scored(machine):
 def test_a_machine_that_stops_answering_is_scored(machine):
     episode, monitor = machine
     os.kill(monitor, signal.SIGSTOP)
-    with pytest.raises(rollfarm.Error):
-        episode.exec(["true"], timeout=1)
+    assert episode.exec(["true"], timeout=1).exit_code != 0
     assert verdict(episode) == ("scored", 0, "sandbox_died")
     eventually(lambda: not alive([monitor]))
 
