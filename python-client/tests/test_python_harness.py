@@ -24,6 +24,13 @@ def test_the_forgeries_that_the_docs_admit_do_work(farm):
     assert {o.task_id: o.output for o in farm.grade(pairs) if o.reward != 1} == {}
 
 
+def test_plain_data_does_not_cost_the_compilation_of_the_screen(farm):
+    shows = "import sys\ndef f(): print(bool(sys._getframe(1).f_globals['lazy'])); return {}"
+    task = Task("test", verifier=Verifier(python="f(); f()"))
+    outcomes = farm.grade([(task, shows.format(value)) for value in ("[1]", "object()")])
+    assert [outcome.output for outcome in outcomes] == ["False\nFalse\n", "False\nTrue\n"]
+
+
 def test_forks_of_one_interpreter_draw_different_random_numbers(farm):
     task = Task("test", verifier=Verifier(python="pass"))
     outcomes = farm.grade([(task, "import random; print(random.random())")] * 4)

@@ -111,7 +111,9 @@ def load(report: int) -> "tuple[CodeType, dict[str, Any]]":
     sys.addaudithook(audit)
     sys.modules.update(solution=answer, __main__=Module("__main__"))
     vars(answer)["__builtins__"] = vars(builtins)
-    guarded(exec)(compile(sources["<answer>"].decode(), "<answer>", "exec"), vars(answer))
+    program = compile(sources["<answer>"].decode(), "<answer>", "exec")
+    # As an argument, the namespace would be screened, and screen.py compiled for every answer.
+    guarded(lambda: exec(program, vars(answer)))()
 
     offered = {name: value for name, value in vars(answer).items() if name not in scope}
     used = {name for name in names & offered.keys() if type(offered[name]) is not Module}
