@@ -33,8 +33,10 @@ const NOT_KEPT: [&str; 19] = [
     "UID",
 ];
 /// Words of a command that may change more than the directory and the exported variables.
-const DEFINING: &str = ". alias declare eval for function let mapfile read readarray readonly shopt \
+const DEFINING: &str = "alias declare eval for function let mapfile read readarray readonly shopt \
                         source trap typeset ulimit umask unalias unset";
+/// Words after which a command can start.
+const LEADING: &str = "! { builtin command do elif else if then time until while";
 
 #[derive(Default)]
 pub struct State {
@@ -93,9 +95,16 @@ pub fn is_complete(written: &[u8]) -> bool {
 
 /// Whether a command's text suggests that the whole state is worth writing down after it.
 pub fn may_define(command: &[u8]) -> bool {
-    let mut words = command.split(|byte| byte.is_ascii_whitespace() || b";&|\\".contains(byte));
+    let is_in = |list: &str, word: &[u8]| list.split(' ').any(|known| known.as_bytes() == word);
+    let defines = |part: &[u8]| {
+        let words = part.split(|byte| byte.is_ascii_whitespace() || *byte == b'\\');
+        let mut words = words.filter(|word| !word.is_empty());
+        // Anywhere else, as in `git add .`, a dot is a folder.
+        words.clone().find(|word| !is_in(LEADING, word)) == Some(b".")
+            || words.any(|word| is_in(DEFINING, word))
+    };
     command.iter().any(|byte| b"=(".contains(byte))
-        || words.any(|word| DEFINING.split(' ').any(|known| known.as_bytes() == word))
+        || command.split(|byte| b";&|)\n".contains(byte)).any(defines)
 }
 
 /// What a whole state says the shell will run when it exits, as one quoted word.
@@ -141,7 +150,17 @@ fn variable(line: &[u8]) -> Option<&str> {
 
 #[cfg(test)]
 mod tests {
-    use super::State;
+    use super::{State, may_define};
+
+    #[test]
+    fn a_dot_may_define_only_where_it_is_the_command() {
+        for command in [". env", "cd x && . env", "if true; then \\. env; fi", "ls\n . env"] {
+            assert!(may_define(command.as_bytes()), "{command}");
+        }
+        for command in ["git add .", "find . -name x | wc -l"] {
+            assert!(!may_define(command.as_bytes()), "{command}");
+        }
+    }
 
     #[test]
     fn a_state_keeps_the_newest_of_what_was_written_whole() {
