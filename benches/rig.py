@@ -24,7 +24,8 @@ import rollfarm
 from benches import repository
 from benches.contest import CORES, expect
 
-ENV = {"PATH": "/usr/bin:/bin", "HOME": "/tmp"}
+# The image `host` has another locale, which each program would take time to load.
+ENV = {"PATH": "/usr/bin:/bin", "HOME": "/tmp", "LANG": "C"}
 # The links and files outside /usr that its programs need.
 SYSTEM = [
     path

@@ -7,7 +7,7 @@ from functools import partial
 
 import rollfarm
 from benches.contest import Benchmark, Comparison, Contender, Turn, expect, milliseconds
-from benches.rig import Rig
+from benches.rig import ENV, Rig
 
 # A program, not a builtin, so that a shell has to start a process too.
 ARGV = ["/bin/echo", "ok"]
@@ -19,7 +19,9 @@ API = "Docker's exec API"
 
 
 def benchmark(rig: Rig) -> Benchmark:
-    task = rollfarm.Task("round-trip", image="host", limits=rollfarm.Limits(steps=1_000_000))
+    task = rollfarm.Task(
+        "round-trip", image="host", env=ENV, limits=rollfarm.Limits(steps=1_000_000)
+    )
 
     @contextmanager
     def ours(run: Callable[[rollfarm.Episode], rollfarm.Result], _: int) -> Iterator[Turn]:
