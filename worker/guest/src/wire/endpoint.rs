@@ -13,7 +13,7 @@ use super::frame::{Frame, Kind, MAX_CHUNK};
 use super::idle::Freezer;
 
 /// How much one direction of a call may have in flight.
-pub const WINDOW: usize = 4 * MAX_CHUNK;
+pub const WINDOW: usize = 16 * MAX_CHUNK;
 /// Charged for each frame, so that a flood of empty ones also runs out of window.
 const FRAME_COST: usize = 64;
 
