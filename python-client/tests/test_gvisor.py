@@ -74,3 +74,17 @@ def test_a_verifier_whose_variables_the_policy_could_read_is_refused(farm):
     with pytest.raises(EpisodeEnded, match="can read the verifier's `env`") as ended:
         farm.episode(Task("secret", workdir="/app", verifier=verifier), runtime="gvisor")
     assert ended.value.outcome.status == "task_error"
+
+
+def test_a_slot_is_reused_unless_an_episode_leaves_it_many_host_threads(serve):
+    server = serve(ONLY_GVISOR, capped=True)
+    worker, farm = Footprint(*server.worker_pids()), server.connect()
+
+    def use(command):
+        with farm.episode(Task("used")) as episode:
+            assert episode.shell(command).exit_code == 0
+        return eventually(lambda: not (pids := worker.processes()) or all(map(frozen_slot, pids)))
+
+    assert use("true") and worker.processes()
+    use("for n in $(seq 200); do (echo; exec sleep 1000) & done | head -200")
+    eventually(lambda: not worker.processes())

@@ -238,7 +238,8 @@ impl Lane {
         let destroy = request::Kind::Destroy(guest::Destroy {});
         // A slot that may still hold a part of this sandbox is given no other.
         let reusable = self.abilities.reused
-            && slot.ask_within(DESTROY_TIMEOUT, sandbox, destroy).await.is_ok();
+            && slot.ask_within(DESTROY_TIMEOUT, sandbox, destroy).await.is_ok()
+            && !slot.body.is_worn();
         if lock(&self.placement).leave(slot.id, reusable, Instant::now()).is_some() {
             slot.retire();
         }

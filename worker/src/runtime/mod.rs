@@ -155,6 +155,11 @@ pub(crate) trait Slot: Send + Sync {
     /// is made to an idle slot, so it may be frozen. This must not block.
     fn set_busy(&self, _busy: bool) {}
 
+    /// Whether its sandboxes have left it so much that the next could meet a cap too soon.
+    fn is_worn(&self) -> bool {
+        false
+    }
+
     /// The CPU time that the host has given it, if its guest has no way to know.
     fn cpu_granted(&self) -> Option<Duration> {
         None

@@ -103,6 +103,11 @@ impl Enclosure {
         File::open(self.file(&["cpuacct.usage", "cpu.stat"]).ok_or(io::ErrorKind::NotFound)?)
     }
 
+    /// How many threads it holds.
+    pub fn tasks(&self) -> Option<u32> {
+        self.controller::<PidController>()?.get_pid_current().ok()?.try_into().ok()
+    }
+
     /// The cap that it has run into. With one sandbox in the slot, that is the policy's doing.
     pub fn breach(&self) -> Option<Loss> {
         let happened = |names: &[&str], key: &str| {

@@ -261,6 +261,11 @@ impl Slot for GvisorSlot {
         Box::pin(async { Ok(root) })
     }
 
+    /// The Sentry keeps host processes for tasks that have ended.
+    fn is_worn(&self) -> bool {
+        self.enclosure.as_ref().and_then(Enclosure::tasks).is_some_and(|tasks| tasks > SPARE_PIDS)
+    }
+
     fn post_mortem<'a>(&'a self, reason: &'a str) -> BoxFuture<'a, Loss> {
         Box::pin(async move {
             let message = self.words.explain(&format!("the slot is gone ({reason})")).await;
