@@ -70,10 +70,20 @@ def test_a_policy_that_brings_the_sentry_down_is_scored(capped_farm):
 
 
 def test_a_verifier_whose_variables_the_policy_could_read_is_refused(farm):
-    verifier = Verifier("true", env={"KEY": "secret"}, artifacts=["/app"], policy_user="nobody")
-    with pytest.raises(EpisodeEnded, match="can read the verifier's `env`") as ended:
-        farm.episode(Task("secret", workdir="/app", verifier=verifier), runtime="gvisor")
-    assert ended.value.outcome.status == "task_error"
+    task = Task("secret", verifier=Verifier("true", env={"KEY": "secret"}, policy_user="nobody"))
+    with farm.episode(task, runtime="local") as elsewhere:
+        snapshot = elsewhere.snapshot()
+    for source in {"task": task}, {"snapshot": snapshot}:
+        with pytest.raises(EpisodeEnded, match="can read the verifier's `env`") as ended:
+            farm.episode(**source, runtime="gvisor")
+        assert ended.value.outcome.status == "task_error"
+
+
+def test_a_small_share_of_a_processor_is_not_taken_for_sleep(farm):
+    verifier = Verifier(python="pass", timeout=2)
+    busy = "import time\nend = time.monotonic() + 3.5\nwhile time.monotonic() < end: pass"
+    task = Task("slow", limits=Limits(cpus=0.25), verifier=verifier)
+    assert [outcome.reward for outcome in farm.grade([(task, busy)], runtime="gvisor")] == [1]
 
 
 def test_a_slot_is_reused_unless_an_episode_leaves_it_many_host_threads(serve):

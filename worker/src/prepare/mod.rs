@@ -68,6 +68,8 @@ impl Stage {
         if fresh {
             self.furnish(&sandbox).await?;
             verify::rehearse(self, &sandbox).await?;
+        } else {
+            verify::check_move(self)?;
         }
         Ok(sandbox)
     }

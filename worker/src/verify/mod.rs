@@ -19,7 +19,7 @@ use rollfarm_proto::v1::verifier::Check;
 use rollfarm_proto::v1::{Outcome, Status, Task, Verifier};
 
 pub(crate) use self::python::interpreter;
-use self::site::Site;
+use self::site::{READS_ENV, Site};
 use self::verdict::{Score, Stop, limit_met};
 pub use self::verdict::{Verdict, failed};
 use crate::fault::Fault;
@@ -96,6 +96,20 @@ pub(crate) async fn rehearse(stage: &Stage, sandbox: &Sandbox) -> Result<(), Fau
         return Err(Fault::Unsupported(format!(
             "all of / cannot go to a separate verifier; {advice}"
         )));
+    }
+    Ok(())
+}
+
+/// A snapshot may come from another runtime, and its programs cannot be trusted with a rehearsal.
+pub(crate) fn check_move(stage: &Stage) -> Result<(), Fault> {
+    let has_secrets = stage.task.verifier.as_ref().is_some_and(|verifier| {
+        matches!(verifier.check, Some(Check::Command(_)))
+            && !(verifier.policy_user.is_empty()
+                || verifier.env.is_empty()
+                || is_separate(verifier))
+    });
+    if has_secrets && stage.runtime == "gvisor" {
+        return Err(Fault::Unsupported(format!("`policy_user` does not work here: {READS_ENV}")));
     }
     Ok(())
 }

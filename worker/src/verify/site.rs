@@ -22,6 +22,7 @@ const MIN_OUTPUT_BYTES: u64 = 1024;
 const OPEN_ROOT: i32 = 3;
 /// That of one in which it can read the variables of root's processes, as on gVisor.
 const OPEN_ENV: i32 = 4;
+pub const READS_ENV: &str = "it can read the verifier's `env` in /proc; put those values in /tests";
 const DEFAULT_CPU_SECONDS: f64 = 10.0;
 /// Wall time allowed for each unit of CPU time, as a backstop.
 const MAX_SLOWDOWN: u64 = 100;
@@ -108,9 +109,7 @@ impl Site<'_> {
         match chore(self.sandbox, context, shell(&trial), Bytes::new()).await.map_err(blame)? {
             ran if ran.exit.code == 0 => Ok(()),
             ran if ran.exit.code == OPEN_ENV && self.verifier.env.is_empty() => Ok(()),
-            ran if ran.exit.code == OPEN_ENV => Err(blame(Loss::Refused(
-                "it can read the verifier's `env` in /proc; put those values in /tests".into(),
-            ))),
+            ran if ran.exit.code == OPEN_ENV => Err(blame(Loss::Refused(READS_ENV.into()))),
             ran if ran.exit.code == OPEN_ROOT => {
                 Err(blame(Loss::Refused("it can write to /, and so replace the tests".into())))
             }
