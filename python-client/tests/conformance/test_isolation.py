@@ -14,7 +14,7 @@ import pytest
 
 from harness import probe
 from harness.host import docker
-from rollfarm import Task
+from rollfarm import Task, Verifier
 
 PROBE = Path(probe.__file__).read_text()
 PYTHON = "/usr/bin/python3"
@@ -50,8 +50,11 @@ def test_a_sandbox_has_no_system_call_that_the_container_lacks(episode, in_conta
     assert allowed - set(in_container("system_calls")) <= {SETGROUPS}
 
 
-def test_a_sandbox_makes_no_user_namespace_and_no_raw_socket(episode):
+def test_a_sandbox_makes_no_user_namespace_keyring_or_raw_socket(farm, episode):
     assert python(episode, PROBE, "ways_out") == []
+    task = Task("warm", verifier=Verifier(python="print(ways_out())", timeout=90))
+    (warm,) = farm.grade([(task, PROBE)])
+    assert warm.output == "[]\n"
 
 
 def test_a_sandbox_opens_nothing_in_proc_or_sys_that_the_container_cannot(episode, in_container):

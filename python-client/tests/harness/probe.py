@@ -18,6 +18,8 @@ UNSAFE_CALLS = {"x86_64": {34, 58, 162}, "aarch64": {81}}[platform.machine()]
 CLONE = {"x86_64": 56, "aarch64": 220}[platform.machine()]
 # Filters judge it by its argument, and -1 only asks for the present one.
 PERSONALITY = {"x86_64": 135, "aarch64": 92}[platform.machine()]
+KEYCTL = {"x86_64": 250, "aarch64": 219}[platform.machine()]
+JOIN_KEYRING = 1
 NO_RANDOM_ADDRESSES = 0x40000
 NEW_USER_NAMESPACE = 0x10000000
 GET_NO_NEW_PRIVILEGES = 39
@@ -47,6 +49,8 @@ def ways_out():
     calls = []
     if reaches_the_kernel(CLONE, NEW_USER_NAMESPACE | signal.SIGCHLD, 0, 0, 0, 0):
         calls.append("clone with a new user namespace")
+    if reaches_the_kernel(KEYCTL, JOIN_KEYRING, 0):
+        calls.append("a keyring")
     for name in "AF_PACKET", "AF_INET":
         with suppress(OSError), socket.socket(getattr(socket, name), socket.SOCK_RAW, 1):
             calls.append(f"a raw socket of {name}")

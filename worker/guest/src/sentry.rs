@@ -80,9 +80,10 @@ struct Reading {
 }
 
 impl Accounts {
-    pub fn memory_bytes(&self) -> u64 {
+    /// A figure over `limit` is always a new one.
+    pub fn memory_bytes(&self, limit: u64) -> u64 {
         let (last, rough) = (self.reading.get(), rough_memory());
-        if rough.abs_diff(last.rough) >= DRIFT || last.at.elapsed() >= STALE {
+        if rough.abs_diff(last.rough) >= DRIFT || last.at.elapsed() >= STALE || last.exact > limit {
             let exact = read(&self.sentry.memory).saturating_sub(self.memory_before);
             self.reading.set(Reading { exact, rough, at: Instant::now() });
         }

@@ -187,7 +187,8 @@ impl Limits {
     /// The memory in use and, if that is too much, the process with the most.
     fn memory(&self) -> (u64, Option<Pid>) {
         let is_over = |total| total > self.asked.memory_bytes;
-        match self.accounts.as_ref().map(Accounts::memory_bytes).or_else(container_memory) {
+        let counted = self.accounts.as_ref().map(|a| a.memory_bytes(self.asked.memory_bytes));
+        match counted.or_else(container_memory) {
             Some(total) => (total, is_over(total).then(|| self.add_up(resident).1).flatten()),
             None => match self.add_up(resident) {
                 (total, _) if is_over(total) => {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rollfarm_proto::guest::Bounds;
 use tokio::time::{Instant, sleep};
 
-use super::family::Family;
+use super::family::{Family, Head};
 use crate::wire::serve::Sink;
 
 const LOOKS: u32 = 20;
@@ -54,7 +54,9 @@ async fn spend(limit: Duration, family: &Family<'_>) {
         sleep(gap).await;
         let (seen, busy) = family.activity();
         let now_used = clock().unwrap_or(seen);
-        if !busy {
+        // Of a fork that is apart only the clock tells, and that loses time when the host is busy.
+        let seems_busy = matches!(family.head, Head::Apart(_)) && now_used >= used + gap / 8;
+        if !busy && !seems_busy {
             // A gap that load has stretched counts as a plain one.
             slept += since.elapsed().min(gap).saturating_sub(now_used.saturating_sub(used));
         }

@@ -5,7 +5,7 @@
 //! that making a sandbox takes left open. Each child then closes those with a short filter.
 //!
 //! On gVisor no call reaches the host's kernel, and the Sentry runs each filter 2,000 times at every
-//! fork. So there the only filter is the one that shields init.
+//! fork. So there each program has one short filter, and the guest has none.
 
 use std::collections::BTreeMap;
 
@@ -21,10 +21,9 @@ use super::allowed_calls::{ALLOWED, ALLOWED_HERE};
 /// Needed to make a sandbox, and by nothing in it. A warm interpreter also keeps `setns`.
 const BUILDING: [c_long; 4] =
     [libc::SYS_chroot, libc::SYS_mount, libc::SYS_sethostname, libc::SYS_unshare];
-/// These can harm the process that their first argument names.
-const AIMED: [c_long; 6] = [
+const F_SETSIG: u64 = 10;
+const SIGNALLING: [c_long; 5] = [
     libc::SYS_kill,
-    libc::SYS_prlimit64,
     libc::SYS_tkill,
     libc::SYS_tgkill,
     libc::SYS_rt_sigqueueinfo,
@@ -98,7 +97,9 @@ pub struct Filters {
     pub interpreter: BpfProgram,
     /// For a disk limit that is polled: `fallocate` could fill the host's disk between two looks.
     pub polled_disk: BpfProgram,
-    /// For gVisor, which delivers to an init the signals that Linux would drop.
+    /// For gVisor, whose keyrings outlast a sandbox.
+    pub keyless: BpfProgram,
+    /// The same, and it guards init, to which gVisor delivers the signals that Linux would drop.
     pub shield: BpfProgram,
 }
 
@@ -116,9 +117,26 @@ impl Filters {
         let sandbox = refuse(rules, libc::EPERM)?;
         let polled_disk = refuse(always([libc::SYS_fallocate]), libc::EOPNOTSUPP)?;
         let to_init = first_argument([(SeccompCmpOp::Eq, 1)])?;
-        let shield = refuse(AIMED.map(|call| (call, to_init.clone())).into(), 0)?;
-        Ok(Self { sandbox, interpreter, polled_disk, shield })
+        let mut rules = always([libc::SYS_keyctl]);
+        let keyless = refuse(rules.clone(), libc::EPERM)?;
+        rules.insert(libc::SYS_prlimit64, to_init.clone());
+        let sets_signal = SeccompCondition::new(1, Dword, SeccompCmpOp::Eq, F_SETSIG)?;
+        rules.insert(libc::SYS_fcntl, vec![SeccompRule::new(vec![sets_signal])?]);
+        let deaf = refuse(SIGNALLING.map(|call| (call, to_init.clone())).into(), 0)?;
+        let shield = chain(refuse(rules, libc::EPERM)?, deaf);
+        Ok(Self { sandbox, interpreter, polled_disk, keyless, shield })
     }
+}
+
+/// One filter, in which `second` judges the calls that `first` allows.
+fn chain(mut first: BpfProgram, second: BpfProgram) -> BpfProgram {
+    let length = first.len();
+    for (at, step) in first.iter_mut().enumerate() {
+        if (step.code.into(), step.k) == (libc::BPF_RET, libc::SECCOMP_RET_ALLOW) {
+            (step.code, step.k) = ((libc::BPF_JMP | libc::BPF_JA) as u16, (length - at - 1) as u32);
+        }
+    }
+    [first, second].concat()
 }
 
 /// A filter as the kernel takes it, in hexadecimal.

@@ -69,8 +69,7 @@ def confine(control: int, streams: list[int], namespaces: list[int], doors: list
         resource.setrlimit(numbers[at], (numbers[at + 1], numbers[at + 2]))
     if polled_disk:
         must(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, DISK_FILTER, 0, 0))
-    if not apart_in:
-        must(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, SANDBOX_FILTER, 0, 0))
+    must(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, SANDBOX_FILTER, 0, 0))
     if len(namespaces) > 4 and not doors:
         # Entering a user namespace gave back every capability that could be regained.
         for capability in range(64):

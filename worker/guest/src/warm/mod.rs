@@ -53,7 +53,7 @@ pub fn exec<T>(
         SERVER,
         &socket.as_raw_fd().to_string(),
         &kept.bits().to_string(),
-        &to_hex(&filters.sandbox),
+        &to_hex(if apart_in.is_some() { &filters.keyless } else { &filters.sandbox }),
         &to_hex(&filters.polled_disk),
         &apart_in.unwrap_or_default().display().to_string(),
         &start.modules.join(","),
