@@ -33,7 +33,7 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 ];
 /// Terminals come out of one pool for the whole host.
 const MAX_TERMINALS: u32 = 64;
-/// The parts of /proc that Docker hides, and those that it makes read-only.
+/// The parts of /proc that Docker hides, and those that it or its AppArmor profile makes read-only.
 const HIDDEN: [&str; 10] = [
     "acpi",
     "asound",
@@ -46,7 +46,7 @@ const HIDDEN: [&str; 10] = [
     "timer_list",
     "timer_stats",
 ];
-const READ_ONLY: [&str; 5] = ["bus", "fs", "irq", "sys", "sysrq-trigger"];
+const READ_ONLY: [&str; 6] = ["bus", "fs", "irq", "pressure", "sys", "sysrq-trigger"];
 /// All of /sys that a sandbox sees. Programs count and identify processors there.
 const PROCESSORS: &str = "devices/system";
 
