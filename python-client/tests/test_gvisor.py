@@ -42,6 +42,50 @@ def test_a_background_job_keeps_its_slot_awake(farm):
                 assert connection.recv(1) == b"x"
 
 
+def test_a_slot_is_reused_and_its_kernel_settings_stay_as_they_were(serve):
+    server = serve(ONLY_GVISOR)
+    worker, farm = Footprint(*server.worker_pids()), server.connect()
+    for _ in range(8):
+        with farm.episode(Task("reused")) as episode:
+            assert episode.shell("echo 0 > /proc/sys/net/ipv4/tcp_sack").exit_code != 0
+    assert max(int(name.removeprefix("slot-")) for name in worker.slots()) <= 4
+
+
+AS_MANY_USERS = """
+import os, time
+for user in range(1000, 9000):
+    os.setresuid(user, 0, 0)
+    if not os.fork():
+        time.sleep(1000)
+"""
+
+
+def test_a_policy_that_brings_the_sentry_down_is_scored(capped_farm):
+    task = Task("crash", limits=Limits(pids=16), verifier=Verifier(command="true"))
+    with capped_farm.episode(task, runtime="gvisor") as episode:
+        # RLIMIT_NPROC counts for each user, so only the host's cap stops this.
+        episode.exec(["python3", "-c", AS_MANY_USERS], timeout=200)
+        outcome = episode.verify()
+    assert (outcome.status, outcome.reward, outcome.end_reason) == ("scored", 0, "sandbox_died")
+
+
+def test_a_verifier_whose_variables_the_policy_could_read_is_refused(farm):
+    task = Task("secret", verifier=Verifier("true", env={"KEY": "secret"}, policy_user="nobody"))
+    with farm.episode(task, runtime="local") as elsewhere:
+        snapshot = elsewhere.snapshot()
+    for source in {"task": task}, {"snapshot": snapshot}:
+        with pytest.raises(EpisodeEnded, match="can read the verifier's `env`") as ended:
+            farm.episode(**source, runtime="gvisor")
+        assert ended.value.outcome.status == "task_error"
+
+
+def test_a_small_share_of_a_processor_is_not_taken_for_sleep(farm):
+    verifier = Verifier(python="pass", timeout=2)
+    busy = "import time\nend = time.monotonic() + 3.5\nwhile time.monotonic() < end: pass"
+    task = Task("slow", limits=Limits(cpus=0.25), verifier=verifier)
+    assert [outcome.reward for outcome in farm.grade([(task, busy)], runtime="gvisor")] == [1]
+
+
 def test_a_slot_is_reused_unless_an_episode_leaves_it_many_host_threads(serve):
     server = serve(ONLY_GVISOR, capped=True)
     worker, farm = Footprint(*server.worker_pids()), server.connect()
