@@ -178,6 +178,9 @@ def test_ctrl_c_keeps_what_has_finished(cli, tasks, runtime, tmp_path):
     out = tmp_path / "rollouts"
     flags = ["--attempts", 10_000, "--runtime", runtime]
     process = start_until_one_has_finished(cli, out, tasks, *flags)
+    # An outcome is recorded before it is sent, so wait for one that is later than the first.
+    first = len(records(out, "episodes"))
+    eventually(lambda: len(records(out, "episodes")) > first + 4, timeout=300)
     os.killpg(process.pid, signal.SIGINT)
     stdout, stderr = process.communicate()
     assert process.returncode == 130, stderr
