@@ -102,3 +102,10 @@ def test_a_slot_is_reused_unless_an_episode_leaves_it_many_host_threads(serve):
     eventually(lambda: slot() and all(map(frozen_slot, slot())))
     use("for n in $(seq 200); do (echo; exec sleep 1000) & done | head -200")
     eventually(lambda: not slot())
+
+
+def test_earlier_episodes_of_a_slot_use_up_none_of_its_processes(serve):
+    farm = serve(ONLY_GVISOR).connect()
+    for _ in range(30):
+        with farm.episode(Task("few", limits=Limits(pids=8))) as episode:
+            assert episode.exec(["sh", "-c", "sleep 1000 & /bin/true"]).exit_code == 0

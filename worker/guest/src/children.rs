@@ -43,9 +43,15 @@ pub fn exit_code(status: i32) -> i32 {
 pub struct Child {
     pub pid: Pid,
     code: Rc<SetOnce<i32>>,
+    is_ours: bool,
 }
 
 impl Child {
+    /// One that can be signalled, but not waited for: it counts as killed from the start.
+    pub fn of_another(pid: Pid) -> Self {
+        Self { pid, code: Rc::new(SetOnce::new_with(Some(KILLED))), is_ours: false }
+    }
+
     pub async fn wait(&self) -> i32 {
         *self.code.wait().await
     }
@@ -56,7 +62,7 @@ impl Child {
 
     /// Does nothing once the child is reaped, when its pid may be another's.
     pub fn signal(&self, signal: Signal) {
-        if !self.has_exited() {
+        if !(self.is_ours && self.has_exited()) {
             let _ = kill(self.pid, signal);
         }
     }
@@ -99,14 +105,14 @@ impl Children {
     pub fn watch(&self, pid: Pid) -> Child {
         let code = Rc::new(SetOnce::new());
         self.0.borrow_mut().insert(pid, code.clone());
-        Child { pid, code }
+        Child { pid, code, is_ours: true }
     }
 
     /// Watches a child that may have been reaped already, in which case it counts as killed.
     pub fn adopt(&self, pid: Pid) -> Child {
         let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
         match waitid(Id::Pid(pid), flags) {
-            Err(Errno::ECHILD) => Child { pid, code: Rc::new(SetOnce::new_with(Some(KILLED))) },
+            Err(Errno::ECHILD) => Child { is_ours: true, ..Child::of_another(pid) },
             _ => self.watch(pid),
         }
     }

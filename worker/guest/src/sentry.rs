@@ -2,7 +2,9 @@
 //! accounts, and as its slot holds one sandbox at a time, what they gain is that sandbox's.
 
 use std::cell::Cell;
+use std::ffi::CString;
 use std::fs::File;
+use std::io;
 use std::os::fd::FromRawFd;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -10,8 +12,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use nix::mount::{MntFlags, MsFlags, umount2};
 use nix::sys::sysinfo::sysinfo;
+use nix::unistd::Pid;
 
 use crate::cgroup::{cpu_time, read_anew};
+use crate::folder;
 use crate::jail::mounts;
 use crate::wire::HOST_CPU_ACCOUNT;
 
@@ -19,6 +23,9 @@ use crate::wire::HOST_CPU_ACCOUNT;
 /// one has moved by this much, or when the last reading is this old.
 const DRIFT: u64 = 4 << 20;
 const STALE: Duration = Duration::from_millis(500);
+/// Processes outlive their pid 1 by a moment.
+const STRAY_PATIENCE: Duration = Duration::from_secs(2);
+const STRAY_GLANCE: Duration = Duration::from_millis(2);
 
 pub struct Sentry {
     memory: File,
@@ -105,6 +112,26 @@ impl Accounts {
     pub fn cpu_time(&self) -> Duration {
         self.cpu_wanted().min(self.cpu_granted().unwrap_or(Duration::MAX))
     }
+}
+
+/// Waits until `init` and all else of its sandbox is gone. Whatever stays, even as a zombie, would
+/// count against every later sandbox's limit on processes.
+pub async fn await_no_strays(proc: &Path, spawner: Pid, init: Pid) -> io::Result<()> {
+    let is_stray = |name: &CString| {
+        let pid = name.to_str().ok()?.parse::<i32>().ok().filter(|pid| *pid != 1)?;
+        let stat = std::fs::read(proc.join(format!("{pid}/stat"))).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        let parent: i32 = stat.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()?;
+        Some(pid == init.as_raw() || ![1, spawner.as_raw()].contains(&parent))
+    };
+    let deadline = Instant::now() + STRAY_PATIENCE;
+    while folder::names(folder::open(proc)?)?.iter().any(|name| is_stray(name) == Some(true)) {
+        if Instant::now() > deadline {
+            return Err(io::Error::other("processes of the sandbox are left"));
+        }
+        tokio::time::sleep(STRAY_GLANCE).await;
+    }
+    Ok(())
 }
 
 /// With mapped files, and pages that are free but not yet given back.

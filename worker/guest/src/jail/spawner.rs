@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use anyhow::{Context, Result, anyhow, bail};
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::unistd::{Gid, Pid, Uid, setgroups, setresgid, setresuid};
 
 use super::seccomp::{self, Filters};
@@ -62,11 +63,18 @@ fn prepare(stage: &Stage) -> Result<Filters> {
     }
     unshare(CloneFlags::CLONE_NEWNS)?;
     privileges::bound(privileges::SANDBOX | privileges::JOINING)?;
-    if stage.sentry.is_none() {
-        seccomp::install_allow_list()?;
+    match stage.sentry {
+        // gVisor passes over CLONE_PARENT, so the children stay ours, and must leave no zombies.
+        Some(_) => on_child_exit(SigHandler::SigIgn),
+        None => seccomp::install_allow_list()?,
     }
     nix::sys::prctl::set_no_new_privs()?;
     Filters::compile()
+}
+
+fn on_child_exit(action: SigHandler) {
+    // SAFETY: callers name no function, so there is no handler to be unsound.
+    let _ = unsafe { signal(Signal::SIGCHLD, action) };
 }
 
 fn serve(stage: &Stage, filters: &Filters, socket: OwnedFd) {
@@ -84,6 +92,7 @@ fn serve(stage: &Stage, filters: &Filters, socket: OwnedFd) {
         }) {
             Ok(0) => {
                 drop(socket);
+                on_child_exit(SigHandler::SigDfl);
                 children::exit(child::run(stage, filters, channel));
             }
             Ok(_) => {}

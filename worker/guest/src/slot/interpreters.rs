@@ -32,7 +32,7 @@ impl Interpreters {
         let plan = request::Kind::StartInterpreter(start);
         let pid =
             slot.make(move |shop| Ok(shop.spawner.make(&shop.stage, 0, plan, gifts)?.pid)).await?;
-        let process = slot.children.adopt(pid);
+        let process = slot.adopt(pid);
         // This also makes the socket non-blocking for every init, so a stuck interpreter stalls none.
         let stream = ours
             .try_clone()

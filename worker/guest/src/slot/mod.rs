@@ -14,6 +14,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
+use nix::unistd::Pid;
 use rollfarm_proto::guest::failure::Cause;
 use rollfarm_proto::guest::{Abilities, Failure, Setup, reply, request};
 use tokio::sync::Semaphore;
@@ -22,7 +23,7 @@ use tokio::task::spawn_local;
 use self::interpreters::Interpreters;
 use self::sandbox::Sandbox;
 use crate::cgroup::Hierarchy;
-use crate::children::Children;
+use crate::children::{Child, Children};
 use crate::jail::root::BadRoot;
 use crate::jail::{Spawner, Stage, Users};
 use crate::stream::{self, Duplex};
@@ -197,6 +198,14 @@ impl Slot {
             (_, Some(sandbox)) => sandbox.forward(frame, &self.endpoint),
         }
         Ok(())
+    }
+
+    /// Takes a process that the spawner has made. On gVisor it stays the spawner's child.
+    fn adopt(&self, pid: Pid) -> Child {
+        match self.workshop.stage.sentry {
+            Some(_) => Child::of_another(pid),
+            None => self.children.adopt(pid),
+        }
     }
 
     /// Answers a call here, on a task of its own.

@@ -20,8 +20,9 @@ use super::{Slot, Workshop};
 use crate::cgroup::Group;
 use crate::children::Child;
 use crate::jail::root::Changes;
-use crate::jail::{Gifts, Made};
+use crate::jail::{Gifts, Made, place};
 use crate::layer;
+use crate::sentry::await_no_strays;
 use crate::stream::Duplex;
 use crate::wire::frame::{self, Frame, Kind, MAX_CHUNK, Reader};
 use crate::wire::idle;
@@ -94,7 +95,7 @@ impl Sandbox {
         let (id, plan) = (self.id, self.plan.clone());
         let (made, group) =
             slot.make(move |workshop| make(workshop, id, plan, theirs.into(), interpreter)).await?;
-        let init = slot.children.adopt(made.pid);
+        let init = slot.adopt(made.pid);
         self.body.replace(Some(Body { init, files: Arc::new(made), group: group.map(Arc::new) }));
         let _ = self.made.set(());
         if self.changes.are_polled(&slot.workshop.stage) {
@@ -220,6 +221,7 @@ impl Sandbox {
         let frozen = self.frozen.take();
         let body = self.body.take();
         self.die(failure(Cause::Guest, "the sandbox was destroyed"), &slot.endpoint);
+        let init_pid = body.as_ref().map(|body| body.init.pid);
         let mut cgroup = None;
         if let Some(Body { init, files, group }) = body {
             // With these closed first, it is the dying init that waits for the unmounts.
@@ -237,7 +239,12 @@ impl Sandbox {
             drop(cgroup);
             scratch.map_or(Ok(()), |scratch| layer::remove(&scratch))
         });
-        let removed = removed.await.unwrap_or_else(|error| Err(error.into()));
+        let mut removed = removed.await.unwrap_or_else(|error| Err(error.into()));
+        let Workshop { stage, spawner, .. } = &*slot.workshop;
+        if let Some(init) = init_pid.filter(|_| stage.sentry.is_some()) {
+            let proc = stage.path.join(place::PROC);
+            removed = removed.and(await_no_strays(&proc, spawner.pid, init).await);
+        }
         slot.living.add_permits(1);
         removed.map_err(|error| failure(Cause::Guest, error)).and(DONE)
     }
