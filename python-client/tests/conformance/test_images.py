@@ -1,5 +1,7 @@
 """An image behaves as it does in Docker, on every runtime and wherever it came from."""
 
+import secrets
+
 import pytest
 
 from harness.images import Image, imported, tar
@@ -29,6 +31,8 @@ def odd(busybox):
         WorkingDir="/home/tester",
         User="tester",
         Entrypoint=["/bin/false"],
+        # Or it would be one image in Docker, which another process of the tests could remove.
+        Labels={"rollfarm.test": secrets.token_hex(8)},
     )
 
 

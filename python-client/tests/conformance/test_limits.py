@@ -123,8 +123,11 @@ def test_the_policy_does_no_work_after_the_time_limit(farm, server, runtime):
 
 def test_services_outlast_the_time_limit_if_the_verifier_needs_them(farm, runtime):
     service = "mkfifo /tmp/ask /tmp/answer; (read word <> /tmp/ask; echo $word > /tmp/answer) &"
+    service += " : > /tmp/up"
     verifier = Verifier(
-        command="echo hi > /tmp/ask; grep hi /tmp/answer", keep_services=True, timeout=60
+        command="test -e /tmp/up && echo hi > /tmp/ask && grep hi /tmp/answer",
+        keep_services=True,
+        timeout=60,
     )
 
     def attempt(seconds):
