@@ -179,7 +179,7 @@ def test_the_time_of_children_that_are_never_waited_for_counts(farm, runtime):
     source = """
 import os, signal, time
 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-for _ in range(30):
+for _ in range(300):
     done, child_end = os.pipe()
     if not os.fork():
         while time.process_time() < 0.1: pass

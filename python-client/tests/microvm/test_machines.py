@@ -140,7 +140,7 @@ def test_a_machine_that_stops_answering_is_scored(machine):
 def test_time_that_the_host_withholds_is_not_the_answers(farm, server):
     busy = "import time\nend = time.monotonic() + 12\nwhile time.monotonic() < end: pass"
     task = Task(
-        "starved", files={"solution.py": busy}, verifier=Verifier(python="pass", timeout=10)
+        "starved", files={"solution.py": busy}, verifier=Verifier(python="pass", timeout=2.5)
     )
     eventually(lambda: not monitors(server.pid))
     with farm.episode(task) as episode, ThreadPoolExecutor(1) as threads:

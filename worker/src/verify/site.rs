@@ -24,6 +24,8 @@ const OPEN_ROOT: i32 = 3;
 const OPEN_ENV: i32 = 4;
 pub const READS_ENV: &str = "it can read the verifier's `env` in /proc; put those values in /tests";
 const DEFAULT_CPU_SECONDS: f64 = 10.0;
+/// An emulated processor is so slow that a correct answer can need this many times its limit.
+const EMULATED_STRETCH: u64 = 4;
 /// Wall time allowed for each unit of CPU time, as a backstop.
 const MAX_SLOWDOWN: u64 = 100;
 
@@ -62,7 +64,8 @@ impl Site<'_> {
 
     /// For an answer, whose verdict must not depend on the machine's load.
     pub fn cpu_bounds(&self, output_bytes: u64) -> Bounds {
-        let cpu_milliseconds = self.milliseconds(DEFAULT_CPU_SECONDS);
+        let stretch = if self.sandbox.emulated() { EMULATED_STRETCH } else { 1 };
+        let cpu_milliseconds = self.milliseconds(DEFAULT_CPU_SECONDS).saturating_mul(stretch);
         let timeout_milliseconds = cpu_milliseconds.max(1000).saturating_mul(MAX_SLOWDOWN);
         Bounds { timeout_milliseconds, cpu_milliseconds, output_bytes }
     }
