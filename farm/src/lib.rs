@@ -3,6 +3,7 @@
 mod api;
 pub mod cli;
 pub mod config;
+mod connections;
 mod dispatch;
 mod episodes;
 mod http;

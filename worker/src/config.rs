@@ -1,9 +1,11 @@
 //! A worker's settings: one field for each section of the TOML file.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::{Context, ensure};
+use bytesize::ByteSize;
 use nix::unistd::{Uid, User};
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +20,7 @@ pub struct Config {
     pub gvisor: crate::runtime::GvisorConfig,
     pub snapshots: crate::snapshot::Config,
     pub network: crate::egress::Config,
+    pub tls: Tls,
     /// Host folders that tasks may mount read-only, by name.
     pub mounts: BTreeMap<String, PathBuf>,
 }
@@ -29,10 +32,20 @@ pub struct Worker {
     pub name: String,
     /// Holds images, snapshots and slots. All workers of one user may share it.
     pub state_dir: PathBuf,
-    /// Episodes at once, graded ones included.
+    /// Episodes at once, however much the machine has left.
     pub max_episodes: u32,
-    /// One-shot gradings at once. They are bound by CPU, so the default follows the cores.
+    /// One-shot gradings at once, and likewise the verifiers of other episodes. They are bound by
+    /// CPU, so the default follows the cores.
     pub max_grades: u32,
+    /// No episode starts while less than this share of the machine's memory or pids is free.
+    pub reserve: f64,
+    /// What a new episode is expected to take, until it is running and can be measured.
+    pub episode_memory: ByteSize,
+    /// How long episodes have to finish after SIGTERM.
+    #[serde(with = "humantime_serde")]
+    pub drain_timeout: Duration,
+    /// A file that is there while the worker is joined.
+    pub ready_file: Option<PathBuf>,
     /// How long episodes are kept while the farm cannot be reached.
     #[serde(with = "humantime_serde")]
     pub grace: Duration,
@@ -51,11 +64,41 @@ impl Default for Worker {
             state_dir: default_state_dir(),
             max_episodes: 256 * cores,
             max_grades: 3 * cores,
-            grace: Duration::from_secs(60),
+            reserve: 0.1,
+            episode_memory: ByteSize::mib(16),
+            drain_timeout: Duration::from_secs(3600),
+            ready_file: None,
+            grace: Duration::from_secs(120),
             warm_interpreter: true,
             runtimes: Vec::new(),
         }
     }
+}
+
+impl Worker {
+    pub(crate) fn check(&self) -> anyhow::Result<()> {
+        ensure!((0.0..1.0).contains(&self.reserve), "`worker.reserve` must be from 0 to below 1");
+        ensure!(self.episode_memory.as_u64() > 0, "`worker.episode_memory` must be above 0");
+        Ok(())
+    }
+}
+
+/// Files in PEM.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tls {
+    /// With these two, a farm speaks only TLS on both of its ports.
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    /// What a farm's certificate must be signed by. Defaults to the system's authorities.
+    pub ca_file: Option<PathBuf>,
+}
+
+/// Reads the file that the setting `key` names, less the BOM that an editor may have given it.
+pub fn read_pem(file: &Path, key: &str) -> anyhow::Result<Vec<u8>> {
+    let pem = std::fs::read(file);
+    let pem = pem.with_context(|| format!("cannot read `{key}`, {}", file.display()))?;
+    Ok(pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&pem).to_vec())
 }
 
 fn default_state_dir() -> PathBuf {

@@ -21,6 +21,9 @@ pub enum Fault {
     /// The warm interpreter died under a check.
     #[error("{0}")]
     Interpreter(String),
+    /// The whole machine ran out of something under the episode.
+    #[error("{0}")]
+    Exhausted(String),
     /// Anything else that the farm is to blame for.
     #[error("{0}")]
     Internal(String),
@@ -40,6 +43,7 @@ impl From<Fault> for Outcome {
             Fault::Setup(_) => (Status::TaskError, "setup_failed"),
             Fault::Unsupported(_) => (Status::TaskError, "unsupported"),
             Fault::Slot(_) => (Status::FarmError, "slot_lost"),
+            Fault::Exhausted(_) => (Status::FarmError, "machine_exhausted"),
             Fault::Interpreter(_) | Fault::Internal(_) => (Status::FarmError, "internal"),
         };
         Self {

@@ -9,13 +9,14 @@ pub mod fault;
 pub mod images;
 pub mod pool;
 pub mod prepare;
+mod pressure;
 pub mod runtime;
 mod session;
 pub mod snapshot;
 mod state;
 pub mod verify;
 
-pub use session::{OnLoss, dial, run};
+pub use session::{OnLoss, Signals, dial, run};
 
 /// The guest, a static Linux program.
 pub const GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));

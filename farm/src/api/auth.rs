@@ -1,4 +1,4 @@
-//! The bearer token that every TCP port asks for.
+//! The bearer tokens that every TCP port asks for, and who holds which.
 
 use std::sync::Arc;
 
@@ -7,7 +7,8 @@ use subtle::ConstantTimeEq;
 use tonic::service::Interceptor;
 use tonic::{Request, Status};
 
-use crate::dispatch::OwnWorker;
+use crate::dispatch::link::Origin;
+use crate::scheduler::Client;
 
 #[derive(Clone)]
 pub struct Token(Arc<str>);
@@ -29,41 +30,64 @@ impl Token {
         &self.0
     }
 
-    /// Whether an `authorization` header carries this token. Only its length shows in the timing.
-    pub fn is_in(&self, header: Option<&[u8]>) -> bool {
-        header.and_then(|header| header.split_at_checked("Bearer ".len())).is_some_and(
-            |(scheme, token)| {
-                scheme.eq_ignore_ascii_case(b"Bearer ") && token.ct_eq(self.0.as_bytes()).into()
-            },
-        )
+    /// Only its length shows in the timing.
+    fn is(&self, given: &[u8]) -> bool {
+        given.ct_eq(self.0.as_bytes()).into()
     }
 }
 
-/// Who may call a gRPC service.
+/// The token in an `authorization` header.
+pub fn bearer(header: &[u8]) -> Option<&[u8]> {
+    let (scheme, token) = header.split_at_checked("Bearer ".len())?;
+    scheme.eq_ignore_ascii_case(b"Bearer ").then_some(token)
+}
+
+pub struct Access {
+    /// The operator among them. No two have the same token.
+    pub clients: Vec<(Client, Token)>,
+    pub workers: Token,
+}
+
+impl Access {
+    pub fn client(&self, given: &[u8]) -> Option<Client> {
+        self.clients.iter().find(|(_, token)| token.is(given)).map(|(client, _)| client.clone())
+    }
+}
+
+/// Who may call a gRPC service. It adds a [`Client`] or an [`Origin`] to each request.
 #[derive(Clone)]
 pub enum Gate {
-    /// The permissions of a Unix socket's folder have already decided.
-    Open,
-    Clients(Token),
-    /// Workers, of which the one that `serve` started has a token of its own.
-    Workers {
-        any: Token,
-        own: Token,
-    },
+    Clients(Arc<Access>),
+    Workers(Arc<Access>),
+    /// The permissions of a Unix socket's folder have already decided. A worker with another token
+    /// than this was started by an earlier farm.
+    Socket(Token),
 }
 
 impl Interceptor for Gate {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        let header = request.metadata().get("authorization").map(|value| value.as_bytes());
-        match self {
-            Self::Open => {}
-            Self::Clients(token) | Self::Workers { any: token, .. } if token.is_in(header) => {}
-            Self::Workers { own, .. } if own.is_in(header) => {
-                request.extensions_mut().insert(OwnWorker);
+        let header = request.metadata().get("authorization");
+        let given = header.and_then(|header| bearer(header.as_bytes())).unwrap_or_default();
+        let (client, origin) = match self {
+            Self::Clients(access) => (access.client(given), None),
+            Self::Workers(access) => (None, access.workers.is(given).then_some(Origin::Elsewhere)),
+            Self::Socket(own) => {
+                let origin = if own.is(given) { Origin::Own } else { Origin::Leftover };
+                (Some(Client::OPERATOR.into()), Some(origin))
             }
-            _ if header.is_none() => return Err(Status::unauthenticated("no token was given")),
-            _ => return Err(Status::unauthenticated("the token is wrong")),
+        };
+        if client.is_none() && origin.is_none() {
+            let problem = header.map_or("no token was given", |_| "the token is wrong");
+            return Err(Status::unauthenticated(problem));
         }
+        client.map(|client| request.extensions_mut().insert(client));
+        origin.map(|origin| request.extensions_mut().insert(origin));
         Ok(request)
     }
+}
+
+/// Who has made a request that a [`Gate`] has let in.
+pub fn caller<T>(request: &Request<T>) -> Result<Client, Status> {
+    let client = request.extensions().get::<Client>().cloned();
+    client.ok_or_else(|| Status::unauthenticated("no token was given"))
 }

@@ -2,7 +2,7 @@
 //! when that is dropped, so are the holds that keep them from being cancelled.
 
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures::stream::{self, Stream, StreamExt};
 use rollfarm_proto::v1::{self, GradeRequest, GradeResponse, Outcome};
@@ -11,6 +11,7 @@ use tonic::{Status, Streaming};
 
 use super::order;
 use crate::episodes::{Farm, Found, Order, Refusal};
+use crate::scheduler::Client;
 
 /// Rows of one stream that may be in the queue.
 const READ_AHEAD: usize = 16;
@@ -18,11 +19,9 @@ const READ_AHEAD: usize = 16;
 /// Rows of one stream that may be unanswered.
 const MAX_ROWS: usize = 65_536;
 
-/// How often a row looks for room in a full queue.
-const QUEUE_POLL: Duration = Duration::from_millis(10);
-
 struct Reader {
     farm: Arc<Farm>,
+    client: Client,
     requests: Streaming<GradeRequest>,
     read_ahead: Arc<Semaphore>,
 }
@@ -37,11 +36,13 @@ struct Row {
 
 pub fn responses(
     farm: Arc<Farm>,
+    client: Client,
     requests: Streaming<GradeRequest>,
 ) -> impl Stream<Item = Result<GradeResponse, Status>> {
     // A refusal ends the stream, but only after the rows before it have been answered.
     let refusal = Arc::new(OnceLock::new());
-    let reader = Reader { farm, requests, read_ahead: Arc::new(Semaphore::new(READ_AHEAD)) };
+    let reader =
+        Reader { farm, client, requests, read_ahead: Arc::new(Semaphore::new(READ_AHEAD)) };
     let rows = stream::unfold((reader, refusal.clone()), |(mut reader, refusal)| async move {
         let row = reader.next().await.map_err(|status| refusal.set(status)).ok()??;
         Some((row, (reader, refusal)))
@@ -55,7 +56,7 @@ impl Reader {
         let Ok(queued) = self.read_ahead.clone().acquire_owned().await else { return Ok(None) };
         let Some(request) = self.requests.message().await? else { return Ok(None) };
         let request_id = request.request_id.clone();
-        let order = Arc::new(order::grade(&self.farm, request)?);
+        let order = Arc::new(order::grade(&self.farm, &self.client, request)?);
         self.farm.await_runtimes(&order).await?;
         let found = admit(&self.farm, &order).await?;
         Ok(Some(Row { farm: self.farm.clone(), request_id, order, found, queued }))
@@ -67,12 +68,28 @@ impl Row {
         let Self { farm, request_id, order, found, queued } = self;
         found.dequeued().await;
         drop(queued);
-        let mut outcome: Outcome = farm.outcome(&found).await?;
-        // This stream still wants it, so it was another that broke, just before this one asked.
-        while outcome.status() == v1::Status::Cancelled {
-            outcome = farm.outcome(&admit(&farm, &order).await?).await?;
+        let outcome = Some(outcome(&farm, order, found).await?);
+        Ok(GradeResponse { request_id, outcome })
+    }
+}
+
+/// Waits for an outcome, and has the answer graded again if the farm has failed it.
+async fn outcome(
+    farm: &Arc<Farm>,
+    mut order: Arc<Order>,
+    mut found: Found,
+) -> Result<Outcome, Status> {
+    let mut retries = 0..farm.config.farm.grade_retries;
+    loop {
+        let outcome = farm.outcome(&found).await?;
+        // This stream still wants a cancelled one, so it was another that broke, a moment ago.
+        if outcome.status() != v1::Status::Cancelled {
+            match order.after(&found, &outcome).zip(retries.next()) {
+                Some((again, _)) => order = Arc::new(again),
+                None => return Ok(outcome),
+            }
         }
-        Ok(GradeResponse { request_id, outcome: Some(outcome) })
+        found = admit(farm, &order).await?;
     }
 }
 
@@ -81,9 +98,10 @@ async fn admit(farm: &Arc<Farm>, order: &Arc<Order>) -> Result<Found, Status> {
     let since = Instant::now();
     loop {
         match farm.admit(order) {
-            Err(Refusal::QueueFull) if since.elapsed() < farm.config.queue.wait => {}
+            Err(Refusal::QueueFull { retry_after }) if since.elapsed() < farm.config.queue.wait => {
+                tokio::time::sleep(retry_after).await;
+            }
             result => return Ok(result?),
         }
-        tokio::time::sleep(QUEUE_POLL).await;
     }
 }

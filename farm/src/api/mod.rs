@@ -12,15 +12,17 @@ use prost::Message;
 use rollfarm_proto::v1::{self, farm_server, forward_request, stream_step_request};
 use tonic::{Request, Response, Status, Streaming};
 
+use self::auth::caller;
 use crate::config::MAX_MESSAGE_BYTES;
 use crate::dispatch::first;
-use crate::episodes::{Ending, Farm, Key, no_such_episode};
+use crate::episodes::{Ending, Farm, Key, Step, no_such_episode};
 use crate::scheduler::EpisodeId;
 
 /// Leaves room for what the farm wraps around a request when it passes it to a worker.
 const MAX_REQUEST_BYTES: usize = MAX_MESSAGE_BYTES - (64 << 10);
 
-const MAX_FORKS: u32 = 4096;
+/// Of forks, and of a group.
+const MAX_COUNT: u32 = 4096;
 const MAX_ERROR_BYTES: usize = 2000;
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -49,6 +51,7 @@ impl farm_server::Farm for Service {
             records: farm.recorder().map(|it| it.out().display().to_string()).unwrap_or_default(),
             lease_seconds: farm.config.farm.lease.as_secs_f64(),
             max_message_bytes: MAX_REQUEST_BYTES as u64,
+            redial_seconds: farm.config.farm.redial.as_secs_f64(),
         }))
     }
 
@@ -56,17 +59,33 @@ impl farm_server::Farm for Service {
         &self,
         request: Request<v1::OpenEpisodeRequest>,
     ) -> Reply<v1::OpenEpisodeResponse> {
-        let order = Arc::new(order::open(&self.farm, request.into_inner())?);
+        let order = Arc::new(order::open(&self.farm, &caller(&request)?, request.into_inner())?);
         self.farm.await_runtimes(&order).await?;
         let found = self.farm.admit(&order)?;
         drop(order);
         self.farm.opening(&found).await.map(Response::new)
     }
 
+    async fn open_group(
+        &self,
+        request: Request<v1::OpenGroupRequest>,
+    ) -> Reply<v1::OpenGroupResponse> {
+        let (client, v1::OpenGroupRequest { episode, count }) =
+            (caller(&request)?, request.into_inner());
+        check_count(count)?;
+        let order = Arc::new(order::open(&self.farm, &client, episode.unwrap_or_default())?);
+        self.farm.await_runtimes(&order).await?;
+        self.farm.open_group(&order, count).await.map(Response::new)
+    }
+
+    async fn attach(&self, request: Request<v1::AttachRequest>) -> Reply<v1::AttachResponse> {
+        let id = (&caller(&request)?, episode(&request.get_ref().episode_id)?);
+        Ok(Response::new(v1::AttachResponse { episode: Some(self.farm.attach(id).await?) }))
+    }
+
     async fn step(&self, request: Request<v1::StepRequest>) -> Reply<v1::StepResponse> {
-        let request = request.into_inner();
-        let (id, key, action) = step(&request, false)?;
-        self.farm.step(id, key, action, request.input).await.map(Response::new)
+        let (client, (id, step)) = (caller(&request)?, step(request.into_inner(), false)?);
+        self.farm.step((&client, id), step).await.map(Response::new)
     }
 
     async fn stream_step(
@@ -74,29 +93,27 @@ impl farm_server::Farm for Service {
         request: Request<Streaming<v1::StreamStepRequest>>,
     ) -> Reply<Self::StreamStepStream> {
         use stream_step_request::Part;
-        let mut requests = request.into_inner();
+        let (client, mut requests) = (caller(&request)?, request.into_inner());
         let Some(Part::Start(start)) = first(&mut requests).await?.part else {
             return Err(start_comes_first());
         };
-        let (id, key, action) = step(&start, true)?;
+        let (id, step) = step(start, true)?;
         let input = requests.map(|request| match request?.part {
             Some(Part::Input(data)) => Ok(data),
             _ => Err(start_comes_first()),
         });
-        let parts = self.farm.stream_step(id, key, action, (start.input, input.boxed()));
+        let parts = self.farm.stream_step((&client, id), step, input.boxed());
         let response = |part| v1::StreamStepResponse { part: Some(part) };
         Ok(Response::new(parts.map(move |part| part.map(response)).boxed()))
     }
 
     async fn fork(&self, request: Request<v1::ForkRequest>) -> Reply<v1::ForkResponse> {
+        let client = caller(&request)?;
         let v1::ForkRequest { request_id, episode_id, count } = request.into_inner();
         let id = episode(&episode_id)?;
-        if !(1..=MAX_FORKS).contains(&count) {
-            let problem = format!("count: {count} is not between 1 and {MAX_FORKS}");
-            return Err(Status::invalid_argument(problem));
-        }
+        check_count(count)?;
         let key = Key::of_request(&request_id, &[b"fork", id.0.as_bytes()]);
-        self.farm.fork(id, key, count).await.map(Response::new)
+        self.farm.fork((&client, id), key, count).await.map(Response::new)
     }
 
     async fn forward(
@@ -104,7 +121,7 @@ impl farm_server::Farm for Service {
         request: Request<Streaming<v1::ForwardRequest>>,
     ) -> Reply<Self::ForwardStream> {
         use forward_request::{Part, Start};
-        let mut requests = request.into_inner();
+        let (client, mut requests) = (caller(&request)?, request.into_inner());
         let Some(Part::Start(Start { episode_id, port })) = first(&mut requests).await?.part else {
             return Err(start_comes_first());
         };
@@ -117,13 +134,13 @@ impl farm_server::Farm for Service {
             Some(Part::Data(data)) => Ok(data),
             _ => Err(start_comes_first()),
         });
-        let output = self.farm.forward(episode(&episode_id)?, port, input.boxed())?;
+        let output = self.farm.forward((&client, episode(&episode_id)?), port, input.boxed())?;
         Ok(Response::new(output.map(|data| data.map(|data| v1::ForwardResponse { data })).boxed()))
     }
 
     async fn verify(&self, request: Request<v1::VerifyRequest>) -> Reply<v1::VerifyResponse> {
-        let outcome =
-            self.farm.end(episode(&request.get_ref().episode_id)?, Ending::Verify).await?;
+        let id = (&caller(&request)?, episode(&request.get_ref().episode_id)?);
+        let outcome = self.farm.end(id, Ending::Verify).await?;
         Ok(Response::new(v1::VerifyResponse { outcome: Some(outcome) }))
     }
 
@@ -131,9 +148,9 @@ impl farm_server::Farm for Service {
         &self,
         request: Request<v1::CloseEpisodeRequest>,
     ) -> Reply<v1::CloseEpisodeResponse> {
-        let request = request.into_inner();
-        let ending = if request.cancel { Ending::Cancel } else { Ending::Close };
-        let outcome = self.farm.end(episode(&request.episode_id)?, ending).await?;
+        let id = (&caller(&request)?, episode(&request.get_ref().episode_id)?);
+        let ending = if request.get_ref().cancel { Ending::Cancel } else { Ending::Close };
+        let outcome = self.farm.end(id, ending).await?;
         Ok(Response::new(v1::CloseEpisodeResponse { outcome: Some(outcome) }))
     }
 
@@ -141,33 +158,59 @@ impl farm_server::Farm for Service {
         &self,
         request: Request<Streaming<v1::GradeRequest>>,
     ) -> Reply<Self::GradeStream> {
-        Ok(Response::new(grade::responses(self.farm.clone(), request.into_inner()).boxed()))
+        let responses =
+            grade::responses(self.farm.clone(), caller(&request)?, request.into_inner());
+        Ok(Response::new(responses.boxed()))
     }
 
     async fn renew_leases(
         &self,
         request: Request<v1::RenewLeasesRequest>,
     ) -> Reply<v1::RenewLeasesResponse> {
-        let mut ended_episode_ids = request.into_inner().episode_ids;
-        ended_episode_ids.retain(|id| !id.parse().is_ok_and(|id| self.farm.renew(id)));
+        let (client, mut ended_episode_ids) = (caller(&request)?, request.into_inner().episode_ids);
+        ended_episode_ids.retain(|id| !id.parse().is_ok_and(|id| self.farm.renew((&client, id))));
         Ok(Response::new(v1::RenewLeasesResponse { ended_episode_ids }))
     }
 
     async fn flush(&self, _: Request<v1::FlushRequest>) -> Reply<v1::FlushResponse> {
         self.farm.flush().await.map(|()| Response::new(v1::FlushResponse {}))
     }
+
+    async fn get_status(
+        &self,
+        request: Request<v1::GetStatusRequest>,
+    ) -> Reply<v1::GetStatusResponse> {
+        Ok(Response::new(self.farm.status(&caller(&request)?)))
+    }
+
+    async fn drain(&self, request: Request<v1::DrainRequest>) -> Reply<v1::DrainResponse> {
+        if !caller(&request)?.is_operator() {
+            return Err(Status::permission_denied("only the farm's own token may drain a worker"));
+        }
+        let name = &request.get_ref().worker;
+        if !self.farm.drain(name) {
+            let problem =
+                format!("worker: there is none named {:?}; see `rollfarm status`", brief(name));
+            return Err(Status::not_found(problem));
+        }
+        Ok(Response::new(v1::DrainResponse {}))
+    }
 }
 
-fn step(
-    request: &v1::StepRequest,
-    streamed: bool,
-) -> Result<(EpisodeId, Option<Key>, v1::Action), Status> {
-    let action = within_message_limit(request.encoded_len())
-        .and_then(|()| action::check(request.action.clone(), &request.input, streamed))
-        .map_err(invalid)?;
-    let id = episode(&request.episode_id)?;
+fn step(request: v1::StepRequest, streamed: bool) -> Result<(EpisodeId, Step), Status> {
+    within_message_limit(request.encoded_len()).map_err(invalid)?;
+    let v1::StepRequest { request_id, episode_id, action, input } = request;
+    let action = action::check(action, &input, streamed).map_err(invalid)?;
+    let id = episode(&episode_id)?;
     let call: &[u8] = if streamed { b"streamed step" } else { b"step" };
-    Ok((id, Key::of_request(&request.request_id, &[call, id.0.as_bytes()]), action))
+    Ok((id, Step { key: Key::of_request(&request_id, &[call, id.0.as_bytes()]), action, input }))
+}
+
+fn check_count(count: u32) -> Result<(), Status> {
+    if !(1..=MAX_COUNT).contains(&count) {
+        return Err(invalid(format!("count: {count} is not between 1 and {MAX_COUNT}")));
+    }
+    Ok(())
 }
 
 fn episode(id: &str) -> Result<EpisodeId, Status> {

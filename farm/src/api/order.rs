@@ -17,6 +17,7 @@ use crate::config::{Config, MIN_MEMORY};
 use crate::episodes::{Farm, Job, Key, Order};
 use crate::isolation::{self, FOR_UNTRUSTED};
 use crate::record::EpisodeRow;
+use crate::scheduler::Client;
 use crate::tasks;
 
 const DEFAULT_RUN: &str = "default";
@@ -26,11 +27,11 @@ const MAX_METADATA_BYTES: usize = 1 << 20;
 /// Hashing more than this would hold up the thread's other calls.
 const MAX_INLINE_BYTES: usize = 1 << 20;
 
-pub fn open(farm: &Farm, request: OpenEpisodeRequest) -> Result<Order, Status> {
+pub fn open(farm: &Farm, client: &Client, request: OpenEpisodeRequest) -> Result<Order, Status> {
     off_thread_if_large(request.encoded_len(), |size| {
         within_message_limit(size).map_err(invalid)?;
         let options = request.options.unwrap_or_default();
-        let mut row = row(&options).map_err(invalid)?;
+        let mut row = row(client, &options).map_err(invalid)?;
         row.runtime = runtime(farm, &options)?;
         let source = match request.source {
             Some(Source::Task(mut task)) => {
@@ -46,22 +47,24 @@ pub fn open(farm: &Farm, request: OpenEpisodeRequest) -> Result<Order, Status> {
             None => return Err(invalid("source: give a `task` or a `snapshot_id`".into())),
         };
         let name = if let open::Source::SnapshotId(id) = &source { id } else { &row.task_digest };
-        let scope = [b"open", name.as_bytes(), &options.encode_to_vec()];
-        Ok(Order { key: Key::of_request(&request.request_id, &scope), row, job: Job::Open(source) })
+        let scope = [b"open", row.client.as_bytes(), name.as_bytes(), &options.encode_to_vec()];
+        let key = Key::of_request(&request.request_id, &scope);
+        Ok(Order { key, row, priority: options.priority, avoid: None, job: Job::Open(source) })
     })
 }
 
 /// Fails for bad options, or a runtime that cannot be had. A bad task is the row's own fault.
-pub fn grade(farm: &Farm, request: GradeRequest) -> Result<Order, Status> {
+pub fn grade(farm: &Farm, client: &Client, request: GradeRequest) -> Result<Order, Status> {
     off_thread_if_large(request.encoded_len(), |size| {
         let GradeRequest { request_id, task, answer, options } = request;
         let (mut task, options) = (task.unwrap_or_default(), options.unwrap_or_default());
-        let mut row = row(&options).map_err(invalid)?;
+        let mut row = row(client, &options).map_err(invalid)?;
         row.runtime = runtime(farm, &options)?;
         name_task(&mut row, &task);
         // Clients that number their rows from 0 must never be given each other's outcomes.
         let scope = [
             if answer.is_some() { &b"grade"[..] } else { b"grade as it starts" },
+            row.client.as_bytes(),
             row.task_digest.as_bytes(),
             answer.as_deref().unwrap_or_default(),
             &options.encode_to_vec(),
@@ -69,11 +72,8 @@ pub fn grade(farm: &Farm, request: GradeRequest) -> Result<Order, Status> {
         let key = Key::of_request(&request_id, &scope);
         row.verifier_runtime = verifier_runtime(farm, &task, &options)?;
         let checked = within_message_limit(size).and_then(|()| fill(&mut task, &farm.config));
-        Ok(Order {
-            key,
-            row,
-            job: checked.map_or_else(Job::Reject, |()| Job::Grade { task, answer }),
-        })
+        let job = checked.map_or_else(Job::Reject, |()| Job::Grade { task, answer });
+        Ok(Order { key, row, priority: options.priority, avoid: None, job })
     })
 }
 
@@ -81,7 +81,7 @@ fn off_thread_if_large<T>(size: usize, work: impl FnOnce(usize) -> T) -> T {
     if size > MAX_INLINE_BYTES { tokio::task::block_in_place(|| work(size)) } else { work(size) }
 }
 
-fn row(options: &EpisodeOptions) -> Result<EpisodeRow, String> {
+fn row(client: &Client, options: &EpisodeOptions) -> Result<EpisodeRow, String> {
     check_run(&options.run)?;
     if options.metadata.len() > MAX_METADATA_BYTES {
         let size = options.metadata.len();
@@ -96,6 +96,7 @@ fn row(options: &EpisodeOptions) -> Result<EpisodeRow, String> {
     }
     Ok(EpisodeRow {
         run: if options.run.is_empty() { DEFAULT_RUN.into() } else { options.run.clone() },
+        client: client.name().into(),
         untrusted: options.untrusted,
         seed: options.seed,
         metadata: options.metadata.clone(),

@@ -78,13 +78,13 @@ impl Client {
                      drop --out, or drop --url and unset ROLLFARM_URL"
                 );
             }
-            let (api, farm) = describe(url, config::token()).await?;
+            let (api, farm) = describe(url, config::token(), &config).await?;
             return Ok(Self { api, farm, private: None });
         }
         config.farm.out = target.out.clone().or(config.farm.out);
         config.farm.runtime = target.runtime.clone().or(config.farm.runtime);
-        let private = Private::start(config).await?;
-        match describe(private.url(), None).await {
+        let private = Private::start(config.clone()).await?;
+        match describe(private.url(), None, &config).await {
             Ok((api, farm)) => Ok(Self { api, farm, private: Some(private) }),
             Err(error) => private.shutdown().await.and(Err(error)),
         }
@@ -145,12 +145,17 @@ impl Client {
     }
 }
 
-async fn describe(url: &str, token: Option<String>) -> anyhow::Result<(Api, v1::DescribeResponse)> {
+pub async fn describe(
+    url: &str,
+    token: Option<String>,
+    config: &Config,
+) -> anyhow::Result<(Api, v1::DescribeResponse)> {
     let header = token.map(|token| format!("Bearer {token}").parse()).transpose();
     let bearer = Bearer(header.context("ROLLFARM_TOKEN has characters that no token has")?);
-    let mut api = FarmClient::with_interceptor(rollfarm_worker::dial(url).await?, bearer)
-        .max_decoding_message_size(MAX_MESSAGE_BYTES)
-        .max_encoding_message_size(MAX_MESSAGE_BYTES);
+    let mut api =
+        FarmClient::with_interceptor(rollfarm_worker::dial(url, &config.worker.tls).await?, bearer)
+            .max_decoding_message_size(MAX_MESSAGE_BYTES)
+            .max_encoding_message_size(MAX_MESSAGE_BYTES);
     let farm = tokio::time::timeout(ANSWER_WITHIN, api.describe(v1::DescribeRequest {})).await;
     let farm = farm.map_err(|_| anyhow!("no answer")).and_then(|farm| farm.map_err(refusal));
     Ok((api, farm.with_context(|| format!("cannot use the farm at {url}"))?.into_inner()))

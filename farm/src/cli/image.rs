@@ -13,6 +13,7 @@ use clap::Subcommand;
 use indicatif::{HumanDuration, ProgressBar};
 use rollfarm_worker::images::{Listing, Recipe, Store};
 
+use super::terminal::table;
 use crate::config::Config;
 
 #[derive(clap::Args)]
@@ -129,8 +130,7 @@ async fn spinning<T>(message: String, work: impl Future<Output = T>) -> T {
 }
 
 fn print_table(listing: &Listing) -> io::Result<()> {
-    let mut rows = vec![["NAME", "SOURCE", "DIGEST", "LAYERS", "SIZE", "USED"].map(String::from)];
-    rows.extend(listing.images.iter().map(|image| {
+    let rows = listing.images.iter().map(|image| {
         [
             image.name.clone(),
             format!("{:?}", image.source).to_lowercase(),
@@ -139,15 +139,13 @@ fn print_table(listing: &Listing) -> io::Result<()> {
             ByteSize(image.bytes).to_string(),
             format!("{} ago", HumanDuration(image.last_used.elapsed().unwrap_or_default())),
         ]
-    }));
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    let widths: Vec<_> = (0..rows[0].len()).filter_map(width).collect();
-    let mut out = io::stdout().lock();
-    for row in &rows {
-        let cells = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  "));
-        writeln!(out, "{}", cells.collect::<String>().trim_end())?;
-    }
-    writeln!(out, "\n{} on disk, with shared layers counted once", ByteSize(listing.bytes))
+    });
+    let table = table(["NAME", "SOURCE", "DIGEST", "LAYERS", "SIZE", "USED"], rows);
+    writeln!(
+        io::stdout(),
+        "{table}\n{} on disk, with shared layers counted once",
+        ByteSize(listing.bytes)
+    )
 }
 
 fn parse_argument(text: &str) -> Result<(String, String), &'static str> {

@@ -10,6 +10,7 @@ mod kernel;
 mod rollout;
 mod run;
 mod serve;
+mod status;
 mod tasks;
 mod terminal;
 mod worker;
@@ -49,6 +50,10 @@ enum Command {
     Serve(serve::Args),
     /// Work for a farm
     Worker(worker::Args),
+    /// Show a farm's workers, queue and runs
+    Status(status::Args),
+    /// Have a worker finish its episodes, take no more, and exit
+    Drain(status::DrainArgs),
     /// Build, pull, import, list and remove images
     Image(image::Args),
     /// Prepare the kernel that the runtime `microvm` boots
@@ -66,6 +71,8 @@ impl Command {
             Self::Doctor(args) => doctor::run(args, config).await,
             Self::Serve(args) => serve::run(args, config).await,
             Self::Worker(args) => worker::run(args, config).await,
+            Self::Status(args) => status::run(args, config).await,
+            Self::Drain(args) => status::drain(args, config).await,
             Self::Image(args) => image::run(args, config).await,
             Self::Kernel(args) => kernel::run(args, &config),
             Self::Tasks(args) => tasks::run(&args),

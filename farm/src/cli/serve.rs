@@ -4,7 +4,6 @@ use std::io::Write;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::unix::process::parent_id;
 use std::path::{Path, PathBuf};
-use std::pin::pin;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -12,9 +11,9 @@ use anyhow::Context;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::worker::stop_signal;
+use super::worker::{Stop, StopSignals};
 use crate::config::Config;
-use crate::server::{Listeners, OwnWorker, Private, Server, token};
+use crate::server::{OwnWorker, Ports, Private, Server, token};
 
 /// Connections that may wait to be accepted: a trainer's ranks all dial at once.
 const BACKLOG: u32 = 4096;
@@ -60,22 +59,22 @@ impl Args {
 }
 
 async fn public(config: Config, with_worker: bool) -> anyhow::Result<()> {
-    let mut stop = pin!(stop_signal()?);
+    let mut signals = StopSignals::catch()?;
     let (grpc, http) =
         (listen(config.farm.listen, "--listen")?, listen(config.farm.http, "--http")?);
-    let (token, token_file) = token::find_or_make(&config)?;
-    let (grpc_address, http_address) = (grpc.local_addr()?, http.local_addr()?);
+    let (access, token_file) = token::find_or_make(&config)?;
+    let addresses = (grpc.local_addr()?, http.local_addr()?);
     let out = std::path::absolute(config.farm.out.clone().unwrap_or_default())?;
 
-    let server = Server::start(config, Listeners::Tcp { grpc, http, token }).await?;
-    let mut worker =
-        with_worker.then(|| OwnWorker::new(&server, &url(grpc_address))).transpose()?;
+    let mut server = Server::start(config.clone(), Some(Ports { grpc, http, access })).await?;
+    let identity = format!("{} {}", addresses.0, out.display());
+    let mut worker = with_worker.then(|| OwnWorker::new(&mut server, &identity)).transpose()?;
     let serving = async {
         if let Some(worker) = &mut worker {
             worker.start().await?;
         }
         let runtime = server.default_runtime();
-        let greeting = greeting((grpc_address, http_address), &out, runtime, token_file.as_deref());
+        let greeting = greeting(&config, addresses, &out, runtime, token_file.as_deref());
         // A farm whose stdout is closed is still of use.
         let _ = std::io::stdout().write_all(greeting.as_bytes());
         if let Some(worker) = &mut worker {
@@ -85,7 +84,13 @@ async fn public(config: Config, with_worker: bool) -> anyhow::Result<()> {
     };
     let result = tokio::select! {
         result = serving => result,
-        () = &mut stop => Ok(()),
+        stop = signals.next() => {
+            if stop == Stop::Gently && config.farm.keep_episodes {
+                tracing::info!("stopping, and leaving the episodes for the next farm");
+                server.hand_over().await
+            }
+            Ok(())
+        }
     };
     tracing::info!("shutting down");
     let stop_worker = async {
@@ -112,16 +117,17 @@ fn listen(address: SocketAddr, flag: &str) -> anyhow::Result<TcpListener> {
 }
 
 /// How this machine reaches an address that it listens on.
-fn url(mut address: SocketAddr) -> String {
+fn url(scheme: &str, mut address: SocketAddr) -> String {
     match address.ip() {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
         _ => {}
     }
-    format!("http://{address}")
+    format!("{scheme}://{address}")
 }
 
 fn greeting(
+    config: &Config,
     (grpc, http): (SocketAddr, SocketAddr),
     out: &Path,
     runtime: Option<String>,
@@ -135,11 +141,14 @@ fn greeting(
         }
         None => "  and the ROLLFARM_TOKEN that this farm was given".into(),
     };
+    let scheme = if config.worker.tls.cert_file.is_some() { "https" } else { "http" };
+    let who =
+        if config.farm.worker_token_file.is_some() { "Clients" } else { "Clients and workers" };
     format!(
         "gRPC     {grpc}\nHTTP     {http}\nrecords  {}\nruntime  {runtime}\n\n\
-         Clients and workers need:\n  export ROLLFARM_URL={}\n{token}\n",
+         {who} need:\n  export ROLLFARM_URL={}\n{token}\n",
         out.display(),
-        url(grpc),
+        url(scheme, grpc),
     )
 }
 

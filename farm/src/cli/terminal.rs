@@ -38,6 +38,19 @@ pub fn indent(margin: &str, text: &str) -> String {
     text.lines().map(|line| format!("{margin}{}\n", escape(&line.replace('\t', "    ")))).collect()
 }
 
+/// Rows under a head, in columns.
+pub fn table<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows = rows.map(|row| row.map(|cell| escape(&cell)));
+    let rows: Vec<_> = [head.map(String::from)].into_iter().chain(rows).collect();
+    let widest = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: [usize; N] = std::array::from_fn(|column| widest(column).unwrap_or(0) + 2);
+    let line = |row: &[String; N]| {
+        let cells: String = row.iter().zip(widths).map(|(cell, n)| format!("{cell:n$}")).collect();
+        format!("{}\n", cells.trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
 /// `1 task`, `2 tasks`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

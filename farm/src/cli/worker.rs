@@ -1,16 +1,16 @@
 //! `rollfarm worker`: keeps this machine's slots for a farm.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
-use rollfarm_worker::OnLoss;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
+use rollfarm_worker::{OnLoss, Signals};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::config::{self, Config};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The farm, as http://HOST:PORT. Its token comes from ROLLFARM_TOKEN
+    /// The farm, as http://HOST:PORT or https://HOST:PORT. The token comes from ROLLFARM_TOKEN
     #[arg(long, env = "ROLLFARM_URL", hide_env_values = true)]
     url: String,
     /// Exit once the farm has been gone for the grace period, in place of waiting for it
@@ -19,26 +19,47 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, config: Config) -> anyhow::Result<ExitCode> {
-    let shutdown = CancellationToken::new();
-    let (signal, stop) = (stop_signal()?, shutdown.clone());
-    tokio::spawn(async move {
-        signal.await;
-        stop.cancel();
-    });
+    let signals = Signals::default();
+    tokio::spawn(obey(StopSignals::catch()?, signals.clone(), config.worker.worker.drain_timeout));
     let on_loss = if args.exit_with_farm { OnLoss::Exit } else { OnLoss::Redial };
     let token = config::token();
-    rollfarm_worker::run(config.worker, &args.url, token.as_deref(), on_loss, shutdown).await?;
+    rollfarm_worker::run(config.worker, &args.url, token.as_deref(), on_loss, signals).await?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Catches SIGTERM and SIGINT from now on, and finishes at the first of them.
-pub fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    Ok(async move {
+async fn obey(mut caught: StopSignals, signals: Signals, drain_timeout: Duration) {
+    if caught.next().await == Stop::Gently {
+        let limit = humantime::format_duration(drain_timeout);
+        tracing::info!("draining, for at most {limit}; another signal stops the worker at once");
+        signals.drain.cancel();
+        let _ = tokio::time::timeout(drain_timeout, caught.next()).await;
+    }
+    signals.stop.cancel();
+}
+
+#[derive(PartialEq)]
+pub enum Stop {
+    /// SIGTERM.
+    Gently,
+    /// SIGINT.
+    Now,
+}
+
+pub struct StopSignals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl StopSignals {
+    pub fn catch() -> std::io::Result<Self> {
+        let (terminate, interrupt) = (SignalKind::terminate(), SignalKind::interrupt());
+        Ok(Self { terminate: signal(terminate)?, interrupt: signal(interrupt)? })
+    }
+
+    pub async fn next(&mut self) -> Stop {
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            _ = self.terminate.recv() => Stop::Gently,
+            _ = self.interrupt.recv() => Stop::Now,
         }
-    })
+    }
 }

@@ -1,9 +1,11 @@
 //! The settings of a farm, and those of a worker beside them.
 
 mod load;
+mod shares;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,6 +14,7 @@ use anyhow::ensure;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
+use self::shares::Terms;
 use crate::isolation;
 
 /// The largest gRPC message, each way.
@@ -32,6 +35,8 @@ pub const LONGEST_WAIT: Duration = Duration::from_secs(3650 * 24 * 3600);
 pub struct Config {
     pub farm: Farm,
     pub queue: Queue,
+    pub clients: BTreeMap<String, Terms>,
+    pub runs: BTreeMap<String, Terms>,
     pub limits: Limits,
     pub max_limits: MaxLimits,
     pub records: crate::record::Config,
@@ -51,6 +56,7 @@ pub struct Farm {
     /// With `None`, no records are kept.
     pub out: Option<PathBuf>,
     pub token_file: Option<PathBuf>,
+    pub worker_token_file: Option<PathBuf>,
     pub runtime: Option<String>,
     pub weakest_runtime: Option<String>,
     pub image: String,
@@ -61,6 +67,10 @@ pub struct Farm {
     #[serde(with = "humantime_serde")]
     pub retry_window: Duration,
     pub retry_memory: ByteSize,
+    pub grade_retries: u32,
+    pub keep_episodes: bool,
+    #[serde(with = "humantime_serde")]
+    pub redial: Duration,
 }
 
 impl Default for Farm {
@@ -70,6 +80,7 @@ impl Default for Farm {
             http: (Ipv4Addr::LOCALHOST, 7441).into(),
             out: Some("rollouts".into()),
             token_file: None,
+            worker_token_file: None,
             runtime: None,
             weakest_runtime: None,
             image: "host".into(),
@@ -77,6 +88,9 @@ impl Default for Farm {
             worker_grace: Duration::from_secs(30),
             retry_window: Duration::from_secs(600),
             retry_memory: ByteSize::mib(256),
+            grade_retries: 3,
+            keep_episodes: false,
+            redial: Duration::from_secs(120),
         }
     }
 }
@@ -87,11 +101,17 @@ pub struct Queue {
     pub size: usize,
     #[serde(with = "humantime_serde")]
     pub wait: Duration,
+    #[serde(with = "humantime_serde")]
+    pub reservation: Duration,
 }
 
 impl Default for Queue {
     fn default() -> Self {
-        Self { size: 100_000, wait: Duration::from_secs(1800) }
+        Self {
+            size: 100_000,
+            wait: Duration::from_secs(1800),
+            reservation: Duration::from_secs(10),
+        }
     }
 }
 
@@ -160,6 +180,8 @@ impl Config {
             ("farm.worker_grace", self.farm.worker_grace),
             ("farm.retry_window", self.farm.retry_window),
             ("queue.wait", self.queue.wait),
+            ("queue.reservation", self.queue.reservation),
+            ("farm.redial", self.farm.redial),
             ("max_limits.time", most.time),
         ] {
             let range = Duration::from_millis(100)..=LONGEST_WAIT;
@@ -192,7 +214,7 @@ impl Config {
         );
         ensure!(self.queue.size > 0, "`queue.size` must be at least 1");
         ensure!(!self.farm.image.is_empty(), "`farm.image` must name an image");
-        Ok(())
+        self.check_terms()
     }
 }
 

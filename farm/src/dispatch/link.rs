@@ -1,14 +1,14 @@
 //! All that the farm has asked of one worker and not yet had answered. It outlives the worker's
 //! connections, so that a new session can take up where the last one broke off.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker};
 
 use prost::Message;
 use rollfarm_proto::worker::{
-    Command, FarmMessage, Heartbeat, PipeInput, PipeOutput, Reply, command, farm_message, reply,
+    self, Command, FarmMessage, Heartbeat, PipeInput, PipeOutput, command, farm_message, reply,
 };
 use tokio::sync::{mpsc, oneshot};
 use tonic::{Status, Streaming};
@@ -19,10 +19,31 @@ use crate::scheduler::{EpisodeId, WorkerId};
 const MAX_UNACKNOWLEDGED_BYTES: usize = 256 << 10;
 
 /// One count for all links, since a worker that was given up comes back with the same epoch.
-static NEXT_COMMAND: AtomicU64 = AtomicU64::new(1);
+static LAST_COMMAND: AtomicU64 = AtomicU64::new(0);
 
 /// A command's reply. It fails if the worker is given up.
-pub type Call = oneshot::Receiver<reply::Kind>;
+pub type Call = oneshot::Receiver<Reply>;
+
+pub struct Reply {
+    pub kind: reply::Kind,
+    pub ack: Ack,
+}
+
+/// Lets the worker forget a command and its reply when dropped. Until then, a farm that follows
+/// this one would be given them again.
+pub struct Ack {
+    link: Arc<Link>,
+    command: u64,
+    bytes: usize,
+}
+
+impl Drop for Ack {
+    fn drop(&mut self) {
+        let mut state = self.link.state();
+        state.recording.remove(&self.command);
+        state.acknowledge(self.command, self.bytes);
+    }
+}
 
 /// The bytes of one streamed command. Dropping it before the output has ended stops the command.
 pub struct Pipe {
@@ -34,11 +55,20 @@ pub struct Pipe {
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Session(u64);
 
+/// Who started a worker.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Origin {
+    /// This farm.
+    Own,
+    /// An earlier farm on this machine.
+    Leftover,
+    Elsewhere,
+}
+
 pub struct Link {
     pub id: WorkerId,
     pub name: String,
-    /// It is the process that `rollfarm serve` started.
-    pub own: bool,
+    pub origin: Origin,
     state: Mutex<State>,
 }
 
@@ -46,24 +76,24 @@ pub struct Link {
 struct State {
     /// Bounded by the worker's capacity times an episode's calls at once.
     unanswered: BTreeMap<u64, Unanswered>,
+    /// Commands that have an `Ack`.
+    recording: HashSet<u64>,
     session: Session,
     connected: bool,
     closed: bool,
-    /// The worker has sent a heartbeat or a reply, so it has had a welcome.
-    heard: bool,
-    /// The last command that this session has been sent.
+    /// The last command that the worker has, or that this session has been sent.
     sent: u64,
     acknowledged: Vec<u64>,
     unacknowledged_bytes: usize,
     /// A message is to go out even if there is no command.
     due: bool,
     sender: Option<Waker>,
-    pool: Heartbeat,
+    heartbeat: Heartbeat,
 }
 
 struct Unanswered {
     command: Command,
-    reply: oneshot::Sender<reply::Kind>,
+    reply: oneshot::Sender<Reply>,
     pipe: Option<oneshot::Sender<Pipe>>,
 }
 
@@ -77,37 +107,56 @@ impl State {
     fn is_current(&self, session: Session) -> bool {
         self.connected && self.session == session
     }
+
+    fn acknowledge(&mut self, command: u64, bytes: usize) {
+        self.acknowledged.push(command);
+        self.unacknowledged_bytes += bytes;
+        if self.unacknowledged_bytes > MAX_UNACKNOWLEDGED_BYTES {
+            self.due = true;
+            self.wake();
+        }
+    }
 }
 
 impl Link {
-    pub fn new(id: WorkerId, name: String, own: bool) -> Self {
-        Self { id, name, own, state: Mutex::default() }
+    /// `last_command` is the last that the worker has had from any farm.
+    pub fn new(id: WorkerId, name: String, origin: Origin, last_command: u64) -> Self {
+        LAST_COMMAND.fetch_max(last_command, Relaxed);
+        Self { id, name, origin, state: Mutex::default() }
     }
 
-    /// Commands reach the worker in the order of these calls, each exactly once.
-    pub fn ask(&self, episode: EpisodeId, kind: command::Kind) -> Call {
-        self.send(episode, kind, None)
+    /// Commands reach the worker in the order of these calls, each exactly once. Some belong to no
+    /// episode.
+    pub fn ask(&self, episode: impl Into<Option<EpisodeId>>, kind: command::Kind) -> Call {
+        self.send(episode.into(), kind, None)
     }
 
     /// The pipe fails to come if the command is answered without one.
     pub fn ask_with_pipe(
         &self,
-        episode: EpisodeId,
+        episode: impl Into<Option<EpisodeId>>,
         kind: command::Kind,
     ) -> (Call, oneshot::Receiver<Pipe>) {
         let (sender, pipe) = oneshot::channel();
-        (self.send(episode, kind, Some(sender)), pipe)
+        (self.send(episode.into(), kind, Some(sender)), pipe)
     }
 
-    /// Starts a session in place of any other, and says whether it resumes one. All that is
-    /// unanswered will be sent again.
-    pub fn attach(&self) -> (Session, bool) {
+    /// Waits for the reply to a command that an earlier farm has sent.
+    pub fn adopt(&self, id: u64) -> Call {
+        let (reply, call) = oneshot::channel();
+        let command = Command { id, ..Command::default() };
+        self.state().unanswered.insert(id, Unanswered { command, reply, pipe: None });
+        call
+    }
+
+    /// Starts a session in place of any other. All that came after `last_command` is sent again.
+    pub fn attach(&self, last_command: u64) -> Session {
         let mut state = self.state();
         state.session.0 += 1;
         state.connected = !state.closed;
-        state.sent = 0;
+        state.sent = last_command;
         state.wake();
-        (state.session, state.heard)
+        state.session
     }
 
     /// Ends a session, and returns whether it was the worker's latest.
@@ -134,16 +183,14 @@ impl Link {
         self.state().connected
     }
 
-    /// What the worker last said of its pool.
-    pub fn pool(&self) -> Heartbeat {
-        self.state().pool
+    /// What the worker last said of itself.
+    pub fn heartbeat(&self) -> Heartbeat {
+        self.state().heartbeat
     }
 
-    /// Returns the report before this one.
-    pub(super) fn set_pool(&self, pool: Heartbeat) -> Heartbeat {
-        let mut state = self.state();
-        state.heard = true;
-        std::mem::replace(&mut state.pool, pool)
+    /// Returns the one before.
+    pub fn set_heartbeat(&self, heartbeat: Heartbeat) -> Heartbeat {
+        std::mem::replace(&mut self.state().heartbeat, heartbeat)
     }
 
     /// Has a heartbeat sent, and returns whether the session is still on.
@@ -154,19 +201,20 @@ impl Link {
         state.is_current(session)
     }
 
-    /// A reply that has come before is only acknowledged again.
-    pub(super) fn deliver(&self, reply: Reply) {
+    /// A reply that nobody waits for is only acknowledged.
+    pub(super) fn deliver(self: &Arc<Self>, reply: worker::Reply) {
+        let (command, bytes) = (reply.command_id, reply.encoded_len());
         let mut state = self.state();
-        state.heard = true;
-        state.acknowledged.push(reply.command_id);
-        state.unacknowledged_bytes += reply.encoded_len();
-        if state.unacknowledged_bytes > MAX_UNACKNOWLEDGED_BYTES {
-            state.due = true;
-            state.wake();
-        }
-        if let (Some(asked), Some(kind)) = (state.unanswered.remove(&reply.command_id), reply.kind)
-        {
-            let _ = asked.reply.send(kind);
+        match state.unanswered.remove(&command).zip(reply.kind) {
+            Some((asked, kind)) => {
+                state.recording.insert(command);
+                drop(state);
+                let bytes = bytes + asked.command.encoded_len();
+                let ack = Ack { link: self.clone(), command, bytes };
+                let _ = asked.reply.send(Reply { kind, ack });
+            }
+            None if state.recording.contains(&command) => {}
+            None => state.acknowledge(command, bytes),
         }
     }
 
@@ -182,7 +230,7 @@ impl Link {
         if !state.is_current(session) {
             return Poll::Ready(None);
         }
-        let next = state.unanswered.range(state.sent + 1..).next();
+        let next = state.unanswered.range(state.sent.saturating_add(1)..).next();
         let command = next.map(|(_, asked)| asked.command.clone());
         if let Some(command) = &command {
             state.sent = command.id;
@@ -200,15 +248,15 @@ impl Link {
 
     fn send(
         &self,
-        episode: EpisodeId,
+        episode: Option<EpisodeId>,
         kind: command::Kind,
         pipe: Option<oneshot::Sender<Pipe>>,
     ) -> Call {
         let (reply, call) = oneshot::channel();
-        let episode_id = episode.to_string();
+        let episode_id = episode.map(|id| id.to_string()).unwrap_or_default();
         let mut state = self.state();
         if !state.closed {
-            let id = NEXT_COMMAND.fetch_add(1, Relaxed);
+            let id = LAST_COMMAND.fetch_add(1, Relaxed) + 1;
             let command = Command { id, episode_id, kind: Some(kind) };
             state.unanswered.insert(id, Unanswered { command, reply, pipe });
             state.wake();

@@ -1,5 +1,6 @@
 //! The service that workers dial in to.
 
+mod lending;
 pub mod link;
 
 use std::sync::Arc;
@@ -8,17 +9,17 @@ use std::time::Duration;
 use futures::stream::{self, BoxStream, StreamExt};
 use rollfarm_proto::worker::dispatch_server::Dispatch;
 use rollfarm_proto::worker::{
-    FarmMessage, Hello, PipeInput, PipeOutput, Welcome, WorkerMessage, farm_message, pipe_output,
-    worker_message,
+    FarmMessage, FetchLayerRequest, Hello, LayerChunk, Located, PipeInput, PipeOutput, Wanted,
+    Welcome, WorkerMessage, farm_message, pipe_output, worker_message,
 };
 use tokio::sync::mpsc;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use self::link::{Link, Pipe, Session};
+use self::lending::Searches;
+use self::link::{Link, Origin, Pipe, Session};
 use crate::episodes::Farm;
-use crate::http::metrics;
 use crate::scheduler::WorkerId;
 
 const HEARTBEAT: Duration = Duration::from_secs(2);
@@ -32,18 +33,14 @@ const FIRST_MESSAGE_WAIT: Duration = Duration::from_secs(30);
 /// Chunks on their way into a pipe.
 const PIPE_CHUNKS: usize = 2;
 
-/// Marks the requests of the worker that `rollfarm serve` started.
-#[derive(Clone)]
-pub struct OwnWorker;
-
 pub struct Service {
     farm: Arc<Farm>,
-    epoch: u64,
+    searches: Searches,
 }
 
 impl Service {
     pub fn new(farm: Arc<Farm>) -> Self {
-        Self { farm, epoch: rand::random() }
+        Self { farm, searches: Searches::default() }
     }
 }
 
@@ -51,22 +48,29 @@ impl Service {
 impl Dispatch for Service {
     type JoinStream = BoxStream<'static, Result<FarmMessage, Status>>;
     type PipeStream = ReceiverStream<Result<PipeInput, Status>>;
+    type FetchLayerStream = BoxStream<'static, Result<LayerChunk, Status>>;
 
     async fn join(
         &self,
         request: Request<Streaming<WorkerMessage>>,
     ) -> Result<Response<Self::JoinStream>, Status> {
-        let own = request.extensions().get::<OwnWorker>().is_some();
+        let origin = request.extensions().get().copied().unwrap_or(Origin::Elsewhere);
         let mut messages = request.into_inner();
         let Some(worker_message::Kind::Hello(hello)) = first(&mut messages).await?.kind else {
             return Err(Status::invalid_argument("a worker's first message must be `hello`"));
         };
         check(&hello)?;
-        let (link, session, resumed) = self.farm.join(&hello, own)?;
+        let mut unsettled = Vec::new();
+        for _ in 0..hello.unsettled {
+            match messages.message().await?.and_then(|message| message.kind) {
+                Some(worker_message::Kind::Unsettled(command)) => unsettled.push(command),
+                _ => return Err(Status::aborted("the worker's greeting was cut short")),
+            }
+        }
+        let (link, session) = self.farm.join(&hello, unsettled, origin)?;
         tokio::spawn(listen(self.farm.clone(), link.clone(), session, messages));
 
-        let heartbeat_seconds = HEARTBEAT.as_secs_f64();
-        let welcome = Welcome { farm_epoch: self.epoch, resumed, heartbeat_seconds };
+        let welcome = Welcome { heartbeat_seconds: HEARTBEAT.as_secs_f64() };
         let kind = Some(farm_message::Kind::Welcome(welcome));
         let welcome = stream::iter([FarmMessage { kind, acknowledged: Vec::new() }]);
         let commands = stream::poll_fn(move |cx| link.poll_next(session, cx));
@@ -87,6 +91,19 @@ impl Dispatch for Service {
             return Err(Status::not_found("no command is waiting for this pipe"));
         }
         Ok(Response::new(ReceiverStream::new(chunks)))
+    }
+
+    async fn locate(&self, request: Request<Wanted>) -> Result<Response<Located>, Status> {
+        let located = self.searches.locate(request.into_inner(), || self.farm.links()).await;
+        located.map(Response::new).ok_or_else(|| Status::not_found("no worker has it"))
+    }
+
+    async fn fetch_layer(
+        &self,
+        request: Request<FetchLayerRequest>,
+    ) -> Result<Response<Self::FetchLayerStream>, Status> {
+        let FetchLayerRequest { holder, digest } = request.into_inner();
+        lending::layer(self.farm.link(WorkerId(holder)), digest).await.map(Response::new)
     }
 }
 
@@ -137,10 +154,11 @@ async fn listen(
         silent = 0;
         match message.map(|message| message?.kind) {
             Ok(Some(worker_message::Kind::Reply(reply))) => link.deliver(reply),
-            Ok(Some(worker_message::Kind::Heartbeat(pool))) => {
-                metrics::pool_reported(&link.set_pool(pool), &pool);
+            Ok(Some(worker_message::Kind::Heartbeat(heartbeat))) => farm.hear(&link, heartbeat),
+            Ok(Some(worker_message::Kind::Goodbye(_))) => {
+                return farm.lose_workers(|other| std::ptr::eq(other, &*link));
             }
-            Ok(Some(worker_message::Kind::Hello(_))) => break "it said hello twice".to_owned(),
+            Ok(Some(_)) => break "it said hello twice".to_owned(),
             Ok(None) => break "it closed the connection".to_owned(),
             Err(status) => break status.message().to_owned(),
         }

@@ -13,7 +13,7 @@ use super::records::Receipt;
 use super::step::Promise;
 use crate::dispatch::link::Link;
 use crate::record::EpisodeRow;
-use crate::scheduler::{Cause, EpisodeId, Runtime};
+use crate::scheduler::{Cause, Client, EpisodeId, Runtime};
 
 /// Steps and forwarded connections that one episode may have at once.
 pub const MAX_CALLS: u32 = 1024;
@@ -21,6 +21,9 @@ pub const MAX_CALLS: u32 = 1024;
 /// Each `SetOnce` is a moment in the episode's life, which any number of calls may wait for.
 pub struct Episode {
     pub id: EpisodeId,
+    /// No other may know of it.
+    pub client: Client,
+    pub inherited: Inherited,
     pub placement: SetOnce<Placement>,
     /// Never set if the episode ends first. An error means that there never was an episode.
     pub opened: SetOnce<Result<Receipt<EpisodeRow>, Status>>,
@@ -30,11 +33,28 @@ pub struct Episode {
     pub abort: SetOnce<Ending>,
     pub outcome: SetOnce<Receipt<Arc<Outcome>>>,
     /// A permit for each call in progress. Taking all of them waits for the last to be recorded.
-    pub calls: Semaphore,
-    /// Steps recorded so far, and so the next index.
+    pub calls: Arc<Semaphore>,
+    /// One more than the highest index that has been recorded.
     pub steps: AtomicU32,
     /// Every request that took a step or is taking one, with where the answer to the latter will be.
     pub requests: Mutex<HashMap<Key, Option<Promise>>>,
+}
+
+/// The steps that an earlier farm has recorded.
+#[derive(Default)]
+pub struct Inherited {
+    below: u32,
+    except: Vec<u32>,
+}
+
+impl Inherited {
+    pub fn is_any(&self) -> bool {
+        self.below > 0
+    }
+
+    pub fn has(&self, index: u32) -> bool {
+        index < self.below && !self.except.contains(&index)
+    }
 }
 
 #[derive(Clone)]
@@ -57,16 +77,32 @@ pub enum Ending {
 }
 
 impl Episode {
-    pub fn new() -> Arc<Self> {
+    pub fn new(client: &Client) -> Arc<Self> {
+        Self::with(EpisodeId(uuid::Uuid::now_v7()), client.clone(), Inherited::default())
+    }
+
+    /// One that an earlier farm has left open.
+    pub fn inherited(id: EpisodeId, row: &EpisodeRow) -> Arc<Self> {
+        let inherited = Inherited { below: row.outcome.steps, except: row.missing_steps.clone() };
+        let episode = Self::with(id, row.client.as_str().into(), inherited);
+        if !row.graded {
+            let _ = episode.opened.set(Ok(Receipt { value: row.clone(), journaled: true }));
+        }
+        episode
+    }
+
+    fn with(id: EpisodeId, client: Client, inherited: Inherited) -> Arc<Self> {
         Arc::new(Self {
-            id: EpisodeId(uuid::Uuid::now_v7()),
+            id,
+            client,
+            steps: AtomicU32::new(inherited.below),
+            inherited,
             placement: SetOnce::new(),
             opened: SetOnce::new(),
             ending: SetOnce::new(),
             abort: SetOnce::new(),
             outcome: SetOnce::new(),
-            calls: Semaphore::new(MAX_CALLS as usize),
-            steps: AtomicU32::new(0),
+            calls: Arc::new(Semaphore::new(MAX_CALLS as usize)),
             requests: Mutex::default(),
         })
     }
@@ -80,9 +116,23 @@ impl Episode {
         }
     }
 
+    /// How it was recorded, once its client may know of it.
+    pub fn row(&self) -> Option<&EpisodeRow> {
+        Some(&self.opened.get()?.as_ref().ok()?.value)
+    }
+
+    /// Waits until it is on a worker. `None` if it ends first.
+    pub async fn placed(&self) -> Option<&Placement> {
+        tokio::select! {
+            biased;
+            placement = self.placement.wait() => Some(placement),
+            _ = self.outcome.wait() => None,
+        }
+    }
+
     /// Where it runs and how it was recorded, once it can take steps.
     pub fn running(&self) -> Option<(&Placement, &EpisodeRow)> {
-        Some((self.placement.get()?, &self.opened.get()?.as_ref().ok()?.value))
+        self.placement.get().zip(self.row())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Forks: a snapshot of the parent, and new episodes from it on the same worker.
+//! Forks: a snapshot of the parent, and new episodes from it, on the same worker while that has room.
 
 use std::sync::Arc;
 
@@ -8,10 +8,11 @@ use rollfarm_proto::v1::{Action, ForkResponse, Snapshot, action};
 use tonic::Status;
 
 use super::episode::{Episode, Placement};
-use super::step::Answer;
-use super::{Farm, Hold, Job, Key, Order, Receipt, life, no_such_episode};
+use super::order::{lane_of, run_of};
+use super::step::{Answer, Request as Step};
+use super::{Farm, Hold, Job, Key, Named, Order, Receipt, Refusal, life, no_such_episode};
 use crate::record::EpisodeRow;
-use crate::scheduler::{EpisodeId, NoRoom};
+use crate::scheduler::{Affinity, Kind, Request};
 
 /// Nobody asked for a fork's snapshot, so it does not take up disk for as long as others do.
 const SNAPSHOT_SECONDS: f64 = 3600.0;
@@ -19,7 +20,7 @@ const SNAPSHOT_SECONDS: f64 = 3600.0;
 impl Farm {
     pub async fn fork(
         self: &Arc<Self>,
-        id: EpisodeId,
+        id: Named<'_>,
         key: Option<Key>,
         count: u32,
     ) -> Result<ForkResponse, Status> {
@@ -33,29 +34,38 @@ impl Farm {
     ) -> Result<Answer, Status> {
         let (placement, row) = parent.running().ok_or_else(|| no_such_episode(parent.id))?;
         // Room comes first, so that a refusal leaves no snapshot step behind.
-        let Some(forks) = self.reserve(&parent, placement, count)? else {
+        let Some(forks) = self.reserve(&parent, (placement, row), count)? else {
             return Ok(Answer::over(parent.outcome.wait().await));
         };
         let kind = action::Kind::Snapshot(Snapshot { expires_after_seconds: SNAPSHOT_SECONDS });
-        let answer = self.take(&parent, Action { kind: Some(kind) }, Bytes::new(), None).await;
+        // With no key, so that a farm which has restarted does not take it for the whole answer.
+        let step = Step { key: None, action: Action { kind: Some(kind) }, input: Bytes::new() };
+        let answer = self.take(&parent, step, None).await;
         let Some(taken) = answer.as_ref().ok().and_then(Answer::observation) else {
-            self.with_state(|state, _| {
+            self.with_state(|state, now| {
                 for fork in &forks {
-                    state.scheduler.finish(fork.episode.id);
-                    state.live.remove(&fork.episode.id);
+                    state.scheduler.finish(fork.episode.id, now);
+                    state.leave(fork.episode.id, None);
                 }
             });
             return answer;
         };
 
         let (parent_id, parent_step) = (row.episode_id.clone(), Some(taken.index));
-        let order = Arc::new(Order {
-            key: None,
-            row: EpisodeRow { parent_id, parent_step, started_at: None, ..row.clone() },
-            job: Job::Fork(taken.snapshot_id.clone()),
-        });
-        for fork in &forks {
-            self.tasks.spawn(life::live(self.clone(), fork.episode.clone(), order.clone()));
+        let (started_at, outcome, missing_steps) = Default::default();
+        let row = EpisodeRow {
+            parent_id,
+            parent_step,
+            started_at,
+            outcome,
+            missing_steps,
+            ..row.clone()
+        };
+        let job = Job::Fork(taken.snapshot_id.clone());
+        let order = Arc::new(Order { key: None, row, priority: 0, avoid: None, job });
+        for Hold { episode, .. } in &forks {
+            let row = order.row.clone();
+            self.tasks.spawn(life::live(self.clone(), episode.clone(), None, row, order.clone()));
         }
         let opened = try_join_all(forks.iter().map(Hold::opening)).await?;
         let Receipt { value, journaled } = answer?;
@@ -71,23 +81,23 @@ impl Farm {
     fn reserve(
         self: &Arc<Self>,
         parent: &Episode,
-        Placement { link, runtime }: &Placement,
+        (Placement { link, .. }, row): (&Placement, &EpisodeRow),
         count: u32,
     ) -> Result<Option<Vec<Hold>>, Status> {
-        let forks: Vec<_> = (0..count).map(|_| Episode::new()).collect();
-        let ids: Vec<_> = forks.iter().map(|fork| fork.id).collect();
+        let forks: Vec<_> = (0..count).map(|_| Episode::new(&parent.client)).collect();
+        let request = Request {
+            episodes: forks.iter().map(|fork| fork.id).collect(),
+            run: run_of(row),
+            priority: 0,
+            lane: lane_of(row, Kind::Episode),
+            affinity: Affinity::Parent(link.id),
+        };
         self.with_state(|state, _| {
             if parent.ending.initialized() {
                 return Ok(None);
             }
-            state.scheduler.submit_forks(&ids, link.id, runtime).map_err(|NoRoom(room)| {
-                Status::resource_exhausted(format!(
-                    "count: worker {:?} has room for {room} more episodes, not {count}; \
-                     close some, or raise `worker.max_episodes`",
-                    link.name
-                ))
-            })?;
-            state.live.extend(ids.into_iter().zip(forks.iter().cloned()));
+            state.scheduler.submit_now(request).map_err(Refusal::from)?;
+            forks.iter().for_each(|fork| state.enter(fork, None));
             Ok(Some(
                 forks.into_iter().map(|episode| Hold { farm: self.clone(), episode }).collect(),
             ))

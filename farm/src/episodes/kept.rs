@@ -3,9 +3,10 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
+use bytes::Bytes;
 use sha2::{Digest, Sha256};
 
-use crate::scheduler::{EpisodeId, Time};
+use crate::scheduler::Time;
 
 /// What a result costs beyond its encoded size: its structs, and its places in the tables.
 const OVERHEAD_BYTES: usize = 512;
@@ -20,21 +21,42 @@ pub struct Key([u8; 16]);
 impl Key {
     /// `scope` tells apart different requests that were given the same id. No id, no key.
     pub fn of_request(id: &str, scope: &[&[u8]]) -> Option<Self> {
-        if id.is_empty() {
-            return None;
-        }
+        (!id.is_empty()).then(|| Self::hash(id.as_bytes(), scope))
+    }
+
+    /// Another client's key for the same episode is another key.
+    pub fn of_episode(client: &str, id: &str) -> Self {
+        Self::hash(id.as_bytes(), &[b"episode", client.as_bytes()])
+    }
+
+    /// For one of the episodes that a request leads to.
+    pub fn part(self, nth: u32) -> Self {
+        Self::hash(&self.0, &[b"part", &nth.to_le_bytes()])
+    }
+
+    /// As the journal and the workers keep it: empty for none.
+    pub fn stored(key: Option<Self>) -> Bytes {
+        key.map(|key| Bytes::copy_from_slice(&key.0)).unwrap_or_default()
+    }
+
+    pub fn from_stored(bytes: &[u8]) -> Option<Self> {
+        bytes.try_into().ok().map(Self)
+    }
+
+    fn hash(id: &[u8], scope: &[&[u8]]) -> Self {
         let mut hash = Sha256::new();
-        for part in [id.as_bytes()].iter().chain(scope) {
-            hash.update(part.len().to_le_bytes());
+        for part in [id].iter().chain(scope) {
+            hash.update((part.len() as u64).to_le_bytes());
             hash.update(part);
         }
-        hash.finalize().first_chunk().copied().map(Self)
+        let hash = hash.finalize();
+        Self(std::array::from_fn(|index| hash[index]))
     }
 }
 
-impl From<EpisodeId> for Key {
-    fn from(episode: EpisodeId) -> Self {
-        Self(episode.0.into_bytes())
+impl From<Key> for [u8; 16] {
+    fn from(key: Key) -> Self {
+        key.0
     }
 }
 

@@ -1,107 +1,116 @@
-//! The task that takes one episode from the queue to its outcome. Nothing else gives an episode an
+//! The task that takes one episode from the queue to its end. Nothing else gives an episode an
 //! outcome, which is why it has exactly one.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use bytes::Bytes;
-use futures::future::{join, join_all};
-use prost::Message;
-use rollfarm_proto::v1::{self, Observation, Outcome};
+use rollfarm_proto::v1::{self, Outcome};
 use rollfarm_proto::worker::{
     End, Ended, Grade, Isolation, Open, Opened, command, end, open, reply,
 };
 use rollfarm_worker::fault::Fault;
+use tokio::sync::oneshot;
 use tonic::Status;
 
-use super::episode::{Ending, Episode, MAX_CALLS, Placement};
-use super::{Farm, Key, Receipt};
-use crate::dispatch::link::{Call, Link};
+use super::episode::{Ending, Episode, Placement};
+use super::{Farm, Job, Key, Order, Receipt};
+use crate::dispatch::link::{Ack, Call, Link, Reply};
 use crate::http::metrics;
 use crate::isolation::{self, FOR_UNTRUSTED};
-use crate::record::{self, Act, EpisodeRow, StepRow};
-use crate::scheduler::{Kind, Need};
+use crate::record::{self, EpisodeRow};
 
-/// A valid request for an episode.
-pub struct Order {
+pub(super) struct Life {
+    pub farm: Arc<Farm>,
+    pub episode: Arc<Episode>,
     pub key: Option<Key>,
-    /// What the request says of the episode. An empty `runtime` is the default.
     pub row: EpisodeRow,
-    pub job: Job,
+    /// Set for a grade that has reached a worker.
+    pub answer: Option<Bytes>,
+    /// The `End` that was sent to cut another command short.
+    cancel: Option<Call>,
+    /// Of the replies that are not in the journal yet.
+    acks: Vec<Ack>,
 }
 
-pub enum Job {
-    Open(open::Source),
-    /// Opens from a snapshot that its parent has just taken.
-    Fork(String),
-    Grade {
-        task: v1::Task,
-        answer: Option<Bytes>,
-    },
-    /// A row of a batch that cannot be graded, for this reason. It is recorded like the others.
-    Reject(String),
+/// What a worker has of an episode that an earlier farm left with it.
+pub(super) struct Held {
+    pub link: Arc<Link>,
+    /// The grading or the end that the earlier farm asked for.
+    pub last: Option<Call>,
+    pub answer: Option<Bytes>,
 }
 
-impl Order {
-    pub(super) fn need(&self) -> Option<Need> {
-        let (kind, snapshot) = match &self.job {
-            Job::Open(open::Source::Task(_)) => (Kind::Episode, None),
-            Job::Open(open::Source::SnapshotId(id)) | Job::Fork(id) => (Kind::Episode, Some(id)),
-            Job::Grade { .. } => (Kind::Grade, None),
-            Job::Reject(_) => return None,
-        };
-        let named = |name: &str| (!name.is_empty()).then(|| name.into());
-        let (runtime, verifier) = (named(&self.row.runtime), named(&self.row.verifier_runtime));
-        let snapshot = snapshot.map(|id| id.as_str().into());
-        Some(Need { kind, runtime, verifier, snapshot })
-    }
-}
-
-struct Life {
+pub(super) async fn live(
     farm: Arc<Farm>,
     episode: Arc<Episode>,
     key: Option<Key>,
     row: EpisodeRow,
-    /// Set for a grade that has reached a worker.
-    answer: Option<Bytes>,
-    /// The `End` that was sent to cut another command short.
-    cancel: Option<Call>,
+    order: Arc<Order>,
+) {
+    let (episode_id, request) = (episode.id.to_string(), Key::stored(key));
+    let row = EpisodeRow { episode_id, request, queued_at: record::now(), ..row };
+    let mut life = Life::new(farm, episode, key, row);
+    // Boxed, so that an idle episode holds no room for what it has done or has yet to do.
+    let result = match Box::pin(life.start(order)).await {
+        Ok(Start::Open(link)) => Ok(life.await_end(&link).await),
+        Ok(Start::Over(ended)) => Ok(ended),
+        Err(refusal) => Err(refusal),
+    };
+    life.finish(result).await;
 }
 
-pub(super) async fn live(farm: Arc<Farm>, episode: Arc<Episode>, order: Arc<Order>) {
-    let episode_id = episode.id.to_string();
-    let row = EpisodeRow { episode_id, queued_at: record::now(), ..order.row.clone() };
-    let mut life = Life { farm, episode, key: order.key, row, answer: None, cancel: None };
-    let result = life.run(order).await;
-    life.farm.with_state(|state, _| state.scheduler.finish(life.episode.id));
-    match result {
-        Ok(ended) => life.conclude(ended).await,
-        Err(refusal) => life.withdraw(refusal),
-    }
+/// Takes over from an earlier farm, once a worker has turned out to hold the episode.
+pub(super) async fn resume(
+    farm: Arc<Farm>,
+    episode: Arc<Episode>,
+    row: EpisodeRow,
+    held: oneshot::Receiver<Held>,
+) {
+    let mut life = Life::new(farm, episode, Key::from_stored(&row.request), row);
+    let ended = match held.await {
+        Ok(Held { link, last: Some(call), answer }) => {
+            life.answer = answer;
+            let reply = life.reply(&link, call).await;
+            life.ended(reply)
+        }
+        Ok(Held { link, .. }) => life.await_end(&link).await,
+        Err(_) => life.ended(None),
+    };
+    life.finish(Ok(ended)).await;
+}
+
+#[expect(clippy::large_enum_variant, reason = "it is taken apart at once")]
+enum Start {
+    Open(Arc<Link>),
+    Over(Ended),
 }
 
 impl Life {
-    async fn run(&mut self, order: Arc<Order>) -> Result<Ended, Status> {
+    fn new(farm: Arc<Farm>, episode: Arc<Episode>, key: Option<Key>, row: EpisodeRow) -> Self {
+        Self { farm, episode, key, row, answer: None, cancel: None, acks: Vec::new() }
+    }
+
+    /// An error means that the worker refused to open it.
+    async fn start(&mut self, order: Arc<Order>) -> Result<Start, Status> {
         let (source, grade) = match &order.job {
             Job::Open(source) => (source.clone(), None),
             Job::Fork(snapshot) => (open::Source::SnapshotId(snapshot.clone()), None),
             Job::Grade { task, answer } => (open::Source::Task(task.clone()), Some(answer.clone())),
-            Job::Reject(reason) => return Ok(rejected(reason)),
+            Job::Reject(reason) => return Ok(Start::Over(rejected(reason))),
         };
         let forked = matches!(order.job, Job::Fork(_));
         drop(order);
 
         let Placement { link, runtime } = match self.wait_in_queue().await {
             Ok(placement) => placement,
-            Err(ending) => return Ok(with(ending.outcome())),
+            Err(ending) => return Ok(Start::Over(with(ending.outcome()))),
         };
         self.row.worker = link.name.clone();
         self.row.runtime = runtime.to_string();
         self.row.started_at = Some(record::now());
         let open = Open {
-            // There is one token, and so one client.
-            owner: "default".into(),
+            owner: self.row.client.clone(),
             runtime: self.row.runtime.clone(),
             isolation: Some(self.isolation(&source)),
             source: Some(source),
@@ -109,10 +118,12 @@ impl Life {
             seed: self.row.seed,
         };
         match grade {
-            Some(answer) => Ok(self.grade(&link, open, answer).await),
-            None => match self.open(&link, open).await {
+            Some(answer) => Ok(Start::Over(self.grade(&link, open, answer).await)),
+            None => match self.open(link, open).await {
                 // The snapshot was there a moment ago, so this is not the client's mistake.
-                Err(refusal) if forked => Ok(with(Fault::internal(refusal.message()).into())),
+                Err(refusal) if forked => {
+                    Ok(Start::Over(with(Fault::internal(refusal.message()).into())))
+                }
                 result => result,
             },
         }
@@ -141,7 +152,7 @@ impl Life {
     }
 
     async fn grade(&mut self, link: &Link, open: Open, answer: Option<Bytes>) -> Ended {
-        self.answer = answer.clone();
+        (self.answer, self.row.graded) = (answer.clone(), true);
         let call =
             link.ask(self.episode.id, command::Kind::Grade(Grade { open: Some(open), answer }));
         self.farm.records.opened(&self.row).await;
@@ -149,32 +160,40 @@ impl Life {
         self.ended(reply)
     }
 
-    /// Opens the episode, leaves it to its client, and ends it when there is a reason to.
-    async fn open(&mut self, link: &Link, open: Open) -> Result<Ended, Status> {
+    async fn open(&mut self, link: Arc<Link>, open: Open) -> Result<Start, Status> {
         let since = Instant::now();
         let call = link.ask(self.episode.id, command::Kind::Open(open));
-        match self.reply(link, call).await {
+        match self.reply(&link, call).await {
             Some(reply::Kind::Opened(opened)) => self.learn(opened),
             Some(reply::Kind::Refusal(refusal)) => {
                 return Err(Status::new(refusal.code.into(), refusal.message));
             }
-            other => return Ok(self.ended(other)),
+            other => return Ok(Start::Over(self.ended(other))),
         }
         if let Some(cancel) = self.cancel.take() {
-            return Ok(self.ended(cancel.await.ok()));
+            let reply = self.take(cancel.await.ok());
+            return Ok(Start::Over(self.ended(reply)));
         }
         metrics::started(since.elapsed());
         // The episode's time runs from here, and not while its image was being built.
         self.row.started_at = Some(record::now());
         let journaled = self.farm.records.opened(&self.row).await;
+        self.acks = Vec::new();
         let _ = self.episode.opened.set(Ok(Receipt { value: self.row.clone(), journaled }));
+        Ok(Start::Open(link))
+    }
 
+    /// Leaves the episode to its client, and ends it when there is a reason to.
+    async fn await_end(&mut self, link: &Link) -> Ended {
         let reply = match self.episode.ending.wait().await {
             Ending::Verify => self.reply(link, self.end(link, end::Mode::Verify)).await,
             Ending::Close => self.reply(link, self.end(link, end::Mode::Close)).await,
-            _ => self.end(link, end::Mode::Cancel).await.ok(),
+            _ => {
+                let reply = self.end(link, end::Mode::Cancel).await;
+                self.take(reply.ok())
+            }
         };
-        Ok(self.ended(reply))
+        self.ended(reply)
     }
 
     fn end(&self, link: &Link, mode: end::Mode) -> Call {
@@ -183,16 +202,24 @@ impl Life {
 
     /// Waits for a command's reply, and has it cut short on an abort. `None` if the worker is lost.
     async fn reply(&mut self, link: &Link, mut call: Call) -> Option<reply::Kind> {
-        tokio::select! {
+        let reply = tokio::select! {
             biased;
-            reply = &mut call => return reply.ok(),
-            _ = self.episode.abort.wait() => {}
-        }
-        self.cancel = Some(self.end(link, end::Mode::Cancel));
-        call.await.ok()
+            reply = &mut call => reply,
+            _ = self.episode.abort.wait() => {
+                self.cancel = Some(self.end(link, end::Mode::Cancel));
+                call.await
+            }
+        };
+        self.take(reply.ok())
     }
 
-    fn learn(&mut self, opened: Opened) {
+    fn take(&mut self, reply: Option<Reply>) -> Option<reply::Kind> {
+        let Reply { kind, ack } = reply?;
+        self.acks.push(ack);
+        Some(kind)
+    }
+
+    pub fn learn(&mut self, opened: Opened) {
         let Opened { image, image_digest, emulated, origin, verifier_runtime } = opened;
         let row = &mut self.row;
         row.verifier_runtime = verifier_runtime;
@@ -236,88 +263,17 @@ impl Life {
         ended
     }
 
-    /// Records the outcome, and then lets it be known.
-    async fn conclude(mut self, ended: Ended) {
-        let episode = self.episode.clone();
-        let _no_more_steps = episode.calls.acquire_many(MAX_CALLS).await;
-        let mut outcome = ended.outcome.unwrap_or_default();
-        let mut steps = Vec::new();
-        if let Some(opened) = ended.opened {
-            self.learn(opened);
-            let (answer, started_at) =
-                (self.answer.take(), self.row.started_at.unwrap_or_default());
-            let step = |answer| self.step(Act::Answer(answer), Observation::default(), started_at);
-            steps.extend(answer.map(step));
-        }
-        if let Some(observation) = ended.verifier {
-            let started_at =
-                record::now().saturating_sub((observation.duration_seconds * 1e6) as i64);
-            let truncated = matches!(outcome.end_reason.as_str(), "time_limit" | "step_limit");
-            let step = self.step(Act::Verify(()), observation, started_at);
-            steps.push(StepRow {
-                reward: outcome.reward,
-                terminated: !truncated,
-                truncated,
-                ..step
-            });
-        }
-
-        let Self { farm, key, mut row, .. } = self;
-        outcome.episode_id = row.episode_id.clone();
-        outcome.task_id = row.task_id.clone();
-        outcome.runtime = row.runtime.clone();
-        outcome.steps = episode.steps.load(Relaxed);
-        row.ended_at = record::now();
-        row.refused_connections = ended.refused_connections;
-        row.outcome = outcome.clone();
-        let steps = join_all(steps.into_iter().map(|step| farm.records.step(step)));
-        let (steps, ended) = join(steps, farm.records.ended(row)).await;
-        metrics::ended(outcome.status());
-        tracing::debug!(id = %episode.id, outcome.end_reason, outcome.error, "episode ended");
-
-        // Nobody knows a grade's id before it is over, so only its request can come again. If that
-        // was cancelled by a broken stream, it has yet to be graded.
-        let opened = episode.opened.initialized();
-        let repeatable = key.filter(|_| opened || outcome.status() != v1::Status::Cancelled);
-        let bytes = outcome.encoded_len();
-        let journaled = ended && !steps.contains(&false);
-        let receipt = Receipt { value: Arc::new(compact(outcome)), journaled };
-        farm.with_state(|state, now| {
-            state.live.remove(&episode.id);
-            key.and_then(|key| state.requested.remove(&key));
-            for key in repeatable.into_iter().chain(opened.then(|| episode.id.into())) {
-                state.outcomes.keep(key, receipt.clone(), bytes, now);
+    async fn finish(mut self, result: Result<Ended, Status>) {
+        self.farm.with_state(|state, now| state.scheduler.finish(self.episode.id, now));
+        match result {
+            Ok(ended) => Box::pin(self.conclude(ended)).await,
+            // There never was an episode.
+            Err(refusal) => {
+                self.farm.with_state(|state, _| state.leave(self.episode.id, self.key));
+                let _ = self.episode.opened.set(Err(refusal));
             }
-        });
-        let _ = episode.outcome.set(receipt);
-    }
-
-    fn step(&self, act: Act, observation: Observation, started_at: i64) -> StepRow {
-        let index = self.episode.steps.fetch_add(1, Relaxed);
-        StepRow {
-            episode_id: self.row.episode_id.clone(),
-            run: self.row.run.clone(),
-            index,
-            act: Some(act),
-            observation: Observation { index, ..observation },
-            started_at,
-            ..StepRow::default()
         }
     }
-
-    /// The worker refused to open it, so there never was an episode.
-    fn withdraw(self, refusal: Status) {
-        self.farm.with_state(|state, _| {
-            state.live.remove(&self.episode.id);
-            self.key.and_then(|key| state.requested.remove(&key));
-        });
-        let _ = self.episode.opened.set(Err(refusal));
-    }
-}
-
-/// Decoded bytes share the connection's buffer, which a small kept result would keep alive whole.
-fn compact(outcome: Outcome) -> Outcome {
-    Outcome { output: Bytes::copy_from_slice(&outcome.output), ..outcome }
 }
 
 fn with(outcome: Outcome) -> Ended {

@@ -4,14 +4,19 @@
 //! Work is done by tasks of the farm's own, and a call only waits for it. So a call that is dropped
 //! loses nothing, and one that is sent again finds the work that the first began.
 
+mod admit;
+mod conclude;
 mod episode;
 mod excerpt;
 mod fork;
 mod kept;
 mod life;
+mod order;
 mod records;
 mod relay;
+mod restart;
 mod state;
+mod status;
 mod step;
 mod trials;
 mod workers;
@@ -24,17 +29,18 @@ use tokio::sync::watch;
 use tokio_util::task::TaskTracker;
 use tonic::Status;
 
+pub use self::admit::Refusal;
 pub use self::episode::Ending;
 use self::episode::Episode;
 pub use self::kept::Key;
 use self::kept::Recalled;
-pub use self::life::{Job, Order};
+pub use self::order::{Job, Order};
 use self::records::{Receipt, Records};
 use self::state::State;
+pub use self::step::Request as Step;
 use crate::config::Config;
-use crate::http::metrics::Census;
-use crate::record::{self, Recorder};
-use crate::scheduler::{EpisodeId, QueueFull, Time};
+use crate::record::{self, Legacy, Recorder};
+use crate::scheduler::{Client, EpisodeId, Time};
 
 /// How late a lease, a wait in the queue or a grace period may run out.
 const TICK: Duration = Duration::from_millis(100);
@@ -64,33 +70,25 @@ impl Drop for Hold {
     }
 }
 
+/// An episode's id, and who has named it. To any client but its own, there is no such episode.
+pub type Named<'a> = (&'a Client, EpisodeId);
+
 /// An episode that a call has asked for or named.
 pub enum Found {
     Live(Hold),
     Ended(Receipt<Arc<Outcome>>),
 }
 
-pub enum Refusal {
-    QueueFull,
-    Other(Status),
-}
-
-impl From<Refusal> for Status {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::QueueFull => Self::resource_exhausted(
-                "the queue is full; try again later, add workers or raise `queue.size`",
-            ),
-            Refusal::Other(status) => status,
-        }
-    }
-}
-
 impl Farm {
-    pub async fn start(config: Config) -> Result<Arc<Self>, record::Error> {
-        let recorder = match &config.farm.out {
-            Some(out) => Some(Recorder::open(out, &config.records).await?),
-            None => None,
+    /// A farm that `resumes` takes over the episodes that the last such farm left open.
+    pub async fn start(config: Config, resumes: bool) -> Result<Arc<Self>, record::Error> {
+        let (recorder, legacy) = match &config.farm.out {
+            Some(out) if resumes => {
+                let (recorder, legacy) = Recorder::resume(out, &config.records).await?;
+                (Some(recorder), legacy)
+            }
+            Some(out) => (Some(Recorder::open(out, &config.records).await?), Legacy::default()),
+            None => Default::default(),
         };
         let farm = Arc::new(Self {
             records: Records(recorder),
@@ -101,6 +99,7 @@ impl Farm {
             trial_ended: watch::Sender::new(()),
             config,
         });
+        farm.inherit(legacy);
         let weak = Arc::downgrade(&farm);
         tokio::spawn(async move {
             while weak.upgrade().map(|farm| farm.tick()).is_some() {
@@ -115,6 +114,7 @@ impl Farm {
         self.with_state(|state, _| {
             state.stopping = true;
             state.live.values().for_each(|episode| episode.end(ending));
+            state.missing.clear();
         });
         self.tasks.close();
         self.lose_workers(|link| !link.is_connected());
@@ -132,42 +132,11 @@ impl Farm {
         self.records.flush().await
     }
 
-    /// Starts an episode, or finds the one that this request has started before.
-    pub fn admit(self: &Arc<Self>, order: &Arc<Order>) -> Result<Found, Refusal> {
-        let ready = self.records.ready();
-        self.with_state(|state, now| {
-            if let Some(key) = order.key {
-                if let Some(episode) = state.requested.get(&key) {
-                    state.scheduler.hold(episode.id);
-                    return Ok(Found::Live(Hold { farm: self.clone(), episode: episode.clone() }));
-                }
-                match state.outcomes.recall(key) {
-                    Recalled::Result(outcome) => return Ok(Found::Ended(outcome)),
-                    Recalled::Dropped => return Err(Refusal::Other(no_longer_kept())),
-                    Recalled::Unknown => {}
-                }
-            }
-            if state.stopping {
-                return Err(Refusal::Other(stopping()));
-            }
-            ready.map_err(Refusal::Other)?;
-            let episode = Episode::new();
-            if let Some(need) = order.need() {
-                let submitted = state.scheduler.submit(episode.id, need, now);
-                submitted.map_err(|QueueFull| Refusal::QueueFull)?;
-            }
-            state.live.insert(episode.id, episode.clone());
-            state.requested.extend(order.key.map(|key| (key, episode.clone())));
-            self.tasks.spawn(life::live(self.clone(), episode.clone(), order.clone()));
-            Ok(Found::Live(Hold { farm: self.clone(), episode }))
-        })
-    }
-
     /// Waits until the episode is open, or has ended without having been.
     pub async fn opening(&self, found: &Found) -> Result<OpenEpisodeResponse, Status> {
         let receipt = match found {
             Found::Live(hold) => hold.opening().await?,
-            Found::Ended(outcome) => never_opened(outcome),
+            Found::Ended(outcome) => already_over(outcome),
         };
         self.records.acknowledge(receipt)
     }
@@ -181,49 +150,52 @@ impl Farm {
     }
 
     /// Ends an episode, unless something else already has, and returns its one outcome.
-    pub async fn end(self: &Arc<Self>, id: EpisodeId, ending: Ending) -> Result<Outcome, Status> {
+    pub async fn end(self: &Arc<Self>, id: Named<'_>, ending: Ending) -> Result<Outcome, Status> {
         let found = self.find(id)?;
-        if let Found::Live(hold) = &found {
-            hold.episode.end(ending);
-        }
+        found.end(ending);
         self.outcome(&found).await
     }
 
+    /// Finds an episode again, and says how it ended if it has.
+    pub async fn attach(self: &Arc<Self>, id: Named<'_>) -> Result<OpenEpisodeResponse, Status> {
+        let found = self.find(id)?;
+        if let Found::Live(Hold { episode, .. }) = &found
+            && (episode.placed().await.is_none() || episode.ending.initialized())
+        {
+            episode.outcome.wait().await;
+        }
+        self.opening(&found).await
+    }
+
     /// Begins a new lease, and returns whether the episode goes on.
-    pub fn renew(&self, id: EpisodeId) -> bool {
+    pub fn renew(&self, (client, id): Named) -> bool {
         self.with_state(|state, now| {
+            let Some(episode) = state.owned((client, id)) else { return false };
             state.scheduler.hold(id);
             state.scheduler.release(id, now);
-            state.live.get(&id).is_some_and(|episode| !episode.ending.initialized())
+            !episode.ending.initialized()
         })
     }
 
-    pub fn census(&self) -> Census {
-        self.with_state(|state, _| Census {
-            queued: state.scheduler.queued(),
-            running: state.scheduler.placed(),
-            workers: state.links.values().cloned().collect(),
-        })
-    }
-
-    fn find(self: &Arc<Self>, id: EpisodeId) -> Result<Found, Status> {
+    fn find(self: &Arc<Self>, (client, id): Named) -> Result<Found, Status> {
         self.with_state(|state, _| {
-            if let Some(episode) = state.live.get(&id).filter(|live| live.running().is_some()) {
+            if let Some(episode) = state.owned((client, id)) {
                 state.scheduler.hold(id);
-                return Ok(Found::Live(Hold { farm: self.clone(), episode: episode.clone() }));
+                return Ok(Found::Live(Hold { farm: self.clone(), episode }));
             }
-            match state.outcomes.recall(id.into()) {
+            match state.outcomes.recall(Key::of_episode(client.name(), &id.to_string())) {
                 Recalled::Result(outcome) => Ok(Found::Ended(outcome)),
                 Recalled::Dropped | Recalled::Unknown => Err(no_such_episode(id)),
             }
         })
     }
 
-    fn tick(&self) {
+    fn tick(self: Arc<Self>) {
         self.with_state(|state, now| {
             state.scheduler.tick(now);
             state.outcomes.expire(now);
             state.answers.expire(now);
+            self.try_what_is_wanted(state);
         });
     }
 
@@ -240,10 +212,13 @@ impl Found {
     /// Returns once the episode is no longer in the queue.
     pub async fn dequeued(&self) {
         if let Self::Live(Hold { episode, .. }) = self {
-            tokio::select! {
-                _ = episode.placement.wait() => {}
-                _ = episode.outcome.wait() => {}
-            }
+            episode.placed().await;
+        }
+    }
+
+    fn end(&self, ending: Ending) {
+        if let Self::Live(Hold { episode, .. }) = self {
+            episode.end(ending);
         }
     }
 }
@@ -252,7 +227,7 @@ impl Hold {
     async fn opening(&self) -> Result<Receipt<OpenEpisodeResponse>, Status> {
         tokio::select! {
             biased;
-            outcome = self.episode.outcome.wait() => Ok(never_opened(outcome)),
+            outcome = self.episode.outcome.wait() => Ok(already_over(outcome)),
             opened = self.episode.opened.wait() => {
                 let Receipt { value: row, journaled } = opened.as_ref().map_err(Status::clone)?;
                 let (episode_id, runtime) = (row.episode_id.clone(), row.runtime.clone());
@@ -263,7 +238,7 @@ impl Hold {
     }
 }
 
-fn never_opened(
+fn already_over(
     Receipt { value, journaled }: &Receipt<Arc<Outcome>>,
 ) -> Receipt<OpenEpisodeResponse> {
     let (episode_id, runtime) = (value.episode_id.clone(), value.runtime.clone());

@@ -7,19 +7,18 @@ use std::task::{Poll, ready};
 use bytes::Bytes;
 use futures::future::{join, maybe_done, pending};
 use futures::stream::{self, BoxStream, StreamExt};
+use rollfarm_proto::v1::step_response;
 use rollfarm_proto::v1::stream_step_response::Part;
-use rollfarm_proto::v1::{Action, step_response};
 use rollfarm_proto::worker::{Forward, PipeInput, command, pipe_input, pipe_output, reply};
 use tokio::sync::mpsc;
 use tonic::Status;
 
 use super::episode::Episode;
 use super::excerpt::Excerpt;
-use super::step::{not_taken, permit};
-use super::{Farm, Found, Key, no_such_episode};
-use crate::dispatch::link::{Link, Pipe};
+use super::step::{Request, not_taken, permit};
+use super::{Farm, Found, Named};
+use crate::dispatch::link::{Link, Pipe, Reply};
 use crate::record::StepRow;
-use crate::scheduler::EpisodeId;
 
 /// Of each output stream, this much of the head is recorded, and as much of the tail.
 const RECORDED_BYTES: usize = 512 << 10;
@@ -48,23 +47,22 @@ pub struct Relayed {
 }
 
 impl Farm {
-    /// Takes a step with `first` and then `rest` as its input. The last part is `End`.
+    /// Takes a step whose input goes on with `rest`. The last part is `End`.
     pub fn stream_step(
         self: &Arc<Self>,
-        id: EpisodeId,
-        key: Option<Key>,
-        action: Action,
-        (first, rest): (Bytes, Chunks<Bytes>),
+        (caller, id): Named,
+        step: Request,
+        rest: Chunks<Bytes>,
     ) -> Chunks<Part> {
         let (client, output) = Client::new(rest);
         let (started, has_started) = tokio::sync::oneshot::channel();
-        let farm = self.clone();
+        let (farm, caller, key) = (self.clone(), caller.clone(), step.key);
         let end = async move {
             let work = |farm: Arc<Self>, episode: Arc<Episode>| async move {
                 let _ = started.send(());
-                farm.take(&episode, action, first, Some(client)).await
+                farm.take(&episode, step, Some(client)).await
             };
-            let step = farm.once(id, key, work).await?.snapshot.unwrap_or_default();
+            let step = farm.once((&caller, id), key, work).await?.snapshot.unwrap_or_default();
             let taken = matches!(step.result, Some(step_response::Result::Observation(_)));
             if taken && has_started.await.is_err() {
                 return Err(Status::already_exists(
@@ -79,23 +77,24 @@ impl Farm {
     /// Connects to a port in a sandbox. The first chunk is empty.
     pub fn forward(
         self: &Arc<Self>,
-        id: EpisodeId,
+        named @ (_, id): Named,
         port: u32,
         input: Chunks<Bytes>,
     ) -> Result<Chunks<Bytes>, Status> {
         let over = move || Status::failed_precondition(format!("episode {id} is over"));
-        let Found::Live(hold) = self.find(id)? else { return Err(over()) };
+        let Found::Live(hold) = self.find(named)? else { return Err(over()) };
         let (client, output) = Client::new(input);
         let episode = hold.episode.clone();
         let connection = self.tasks.spawn(async move {
+            let placement = episode.placed().await.ok_or_else(over)?;
             let _permit = permit(&episode)?.ok_or_else(over)?;
-            let (placement, _) = episode.running().ok_or_else(|| no_such_episode(id))?;
             let (command, mut unrecorded) =
                 (command::Kind::Forward(Forward { port }), Relayed::none());
-            match client.relay(&episode, &placement.link, command, &mut unrecorded).await {
-                Some(reply::Kind::Forwarded(_)) if unrecorded.whole => Ok(()),
-                Some(reply::Kind::Forwarded(_)) if episode.ending.initialized() => Err(over()),
-                Some(reply::Kind::Forwarded(_)) => Err(Status::aborted("the connection broke")),
+            let reply = client.relay(&episode, &placement.link, command, &mut unrecorded).await;
+            match reply.map(|reply| reply.kind) {
+                Some(reply::Kind::Done(_)) if unrecorded.whole => Ok(()),
+                Some(reply::Kind::Done(_)) if episode.ending.initialized() => Err(over()),
+                Some(reply::Kind::Done(_)) => Err(Status::aborted("the connection broke")),
                 other => not_taken(&episode, other).and(Err(over())),
             }
         });
@@ -141,7 +140,7 @@ impl Client {
         link: &Link,
         command: command::Kind,
         relayed: &mut Relayed,
-    ) -> Option<reply::Kind> {
+    ) -> Option<Reply> {
         let (call, pipe) = link.ask_with_pipe(episode.id, command);
         let flow = async {
             tokio::select! {

@@ -14,14 +14,23 @@ use tonic::Status;
 
 use super::episode::{Ending, Episode, MAX_CALLS};
 use super::kept::Recalled;
+use super::order::snapshot_asset;
 use super::relay::{Client, Relayed};
-use super::{Farm, Found, Hold, Key, Receipt, no_longer_kept, no_such_episode};
+use super::{Farm, Found, Key, Named, Receipt, no_longer_kept, no_such_episode};
+use crate::dispatch::link::{Link, Reply};
 use crate::http::metrics;
 use crate::record::{self, Act, StepRow};
-use crate::scheduler::EpisodeId;
 
 /// Kept output up to this size is copied, so that it does not keep a connection's buffer alive.
 const MAX_COPIED_BYTES: usize = 1 << 20;
+
+/// What a client asks for.
+#[derive(Clone)]
+pub struct Request {
+    pub key: Option<Key>,
+    pub action: Action,
+    pub input: Bytes,
+}
 
 /// What came of asking for a step, with the forks that were made of it, if any.
 pub type Answer = Receipt<Arc<ForkResponse>>;
@@ -29,8 +38,14 @@ pub type Answer = Receipt<Arc<ForkResponse>>;
 /// Where the answer to a step in progress will be.
 pub type Promise = Arc<SetOnce<Result<Answer, Status>>>;
 
+/// What the farm that sent a step knows of it, besides the reply.
+struct Seen {
+    started_at: i64,
+    relayed: Option<Relayed>,
+}
+
 impl Answer {
-    fn of(result: step_response::Result, journaled: bool) -> Self {
+    pub(super) fn of(result: step_response::Result, journaled: bool) -> Self {
         let snapshot = Some(StepResponse { result: Some(result) });
         Self { value: Arc::new(ForkResponse { snapshot, forks: Vec::new() }), journaled }
     }
@@ -51,21 +66,48 @@ impl Answer {
 impl Farm {
     pub async fn step(
         self: &Arc<Self>,
-        id: EpisodeId,
-        key: Option<Key>,
-        action: Action,
-        input: Bytes,
+        id: Named<'_>,
+        step: Request,
     ) -> Result<StepResponse, Status> {
+        let key = step.key;
         let work = |farm: Arc<Self>, episode: Arc<Episode>| async move {
-            farm.take(&episode, action, input, None).await
+            farm.take(&episode, step, None).await
         };
         Ok(self.once(id, key, work).await?.snapshot.unwrap_or_default())
+    }
+
+    /// Sees a step through that an earlier farm sent, as if its client were asking for it now.
+    pub(super) fn adopt_step(
+        self: &Arc<Self>,
+        episode: &Arc<Episode>,
+        link: &Arc<Link>,
+        id: u64,
+        step: Step,
+    ) {
+        let Step { request, action, input, streamed } = step;
+        let step =
+            Request { key: Key::from_stored(&request), action: action.unwrap_or_default(), input };
+        // Taken at once, since the episode's end may be among what is adopted.
+        let permit = episode.calls.clone().try_acquire_owned();
+        let (call, link) = (link.adopt(id), link.clone());
+        self.begin(episode, step.key, |farm, episode| async move {
+            let mut reply = call.await.ok();
+            if let Some(Reply { kind: reply::Kind::Stepped(observation), .. }) = &mut reply {
+                observation.output_truncated |= streamed;
+            }
+            let answer = farm.record(&episode, &link, step, reply, None).await;
+            drop(permit);
+            match answer? {
+                Some(answer) => Ok(answer),
+                None => Ok(Answer::over(episode.outcome.wait().await)),
+            }
+        });
     }
 
     /// Runs `work` on a task of its own, unless it has been run for `key`, and waits for its answer.
     pub(super) async fn once<F>(
         self: &Arc<Self>,
-        id: EpisodeId,
+        id: Named<'_>,
         key: Option<Key>,
         work: impl FnOnce(Arc<Self>, Arc<Episode>) -> F,
     ) -> Result<ForkResponse, Status>
@@ -73,10 +115,19 @@ impl Farm {
         F: Future<Output = Result<Answer, Status>> + Send + 'static,
     {
         let answer = match self.find(id)? {
-            Found::Live(hold) => match self.begin(&hold, key, work) {
-                Some(answer) => answer.wait().await.clone()?,
-                None => self.recall(key).ok_or_else(no_longer_kept)?,
-            },
+            Found::Live(hold) => {
+                // After a restart, its worker may have to come back first, with what it was doing.
+                let is_placed = hold.episode.placed().await.is_some();
+                let inherited = hold.episode.inherited.is_any().then(|| self.recall(key)).flatten();
+                match inherited {
+                    Some(answer) => answer,
+                    None if !is_placed => Answer::over(hold.episode.outcome.wait().await),
+                    None => match self.begin(&hold.episode, key, work) {
+                        Some(answer) => answer.wait().await.clone()?,
+                        None => self.recall(key).ok_or_else(no_longer_kept)?,
+                    },
+                }
+            }
             Found::Ended(outcome) => self.recall(key).unwrap_or_else(|| Answer::over(&outcome)),
         };
         self.records.acknowledge(answer).map(Arc::unwrap_or_clone)
@@ -85,7 +136,7 @@ impl Farm {
     /// Returns where the answer will be, or `None` if the step has already been taken.
     fn begin<F>(
         self: &Arc<Self>,
-        Hold { episode, .. }: &Hold,
+        episode: &Arc<Episode>,
         key: Option<Key>,
         work: impl FnOnce(Arc<Self>, Arc<Episode>) -> F,
     ) -> Option<Promise>
@@ -136,13 +187,12 @@ impl Farm {
     pub(super) async fn take(
         &self,
         episode: &Episode,
-        action: Action,
-        input: Bytes,
+        step: Request,
         client: Option<Client>,
     ) -> Result<Answer, Status> {
         // The outcome waits for every permit, so this one is given back before waiting for that.
         if let Some(_permit) = permit(episode)?
-            && let Some(answer) = self.ask(episode, action, input, client).await?
+            && let Some(answer) = self.ask(episode, step, client).await?
         {
             return Ok(answer);
         }
@@ -153,26 +203,41 @@ impl Farm {
     async fn ask(
         &self,
         episode: &Episode,
-        action: Action,
-        input: Bytes,
+        step: Request,
         client: Option<Client>,
     ) -> Result<Option<Answer>, Status> {
         self.records.ready()?;
-        let (placement, row) = episode.running().ok_or_else(|| no_such_episode(episode.id))?;
-        let (since, started_at) = (Instant::now(), record::now());
+        let (placement, _) = episode.running().ok_or_else(|| no_such_episode(episode.id))?;
+        let (link, since, started_at) = (&placement.link, Instant::now(), record::now());
         let command = command::Kind::Step(Step {
-            index: episode.steps.load(Relaxed),
-            action: Some(action.clone()),
-            input: input.clone(),
+            request: Key::stored(step.key),
+            action: Some(step.action.clone()),
+            input: step.input.clone(),
             streamed: client.is_some(),
         });
         let (reply, relayed) = match client {
-            None => (placement.link.ask(episode.id, command).await.ok(), None),
+            None => (link.ask(episode.id, command).await.ok(), None),
             Some(client) => {
-                let mut relayed = Relayed::new(&input, self.config.records.max_input.as_u64());
-                (client.relay(episode, &placement.link, command, &mut relayed).await, Some(relayed))
+                let mut relayed = Relayed::new(&step.input, self.config.records.max_input.as_u64());
+                (Box::pin(client.relay(episode, link, command, &mut relayed)).await, Some(relayed))
             }
         };
+        if let Some(Reply { kind: reply::Kind::Stepped(_), .. }) = reply {
+            metrics::stepped(&step.action, since.elapsed());
+        }
+        self.record(episode, link, step, reply, Some(Seen { started_at, relayed })).await
+    }
+
+    /// Journals a worker's reply to a step, and only then lets the worker forget it.
+    async fn record(
+        &self,
+        episode: &Episode,
+        link: &Link,
+        Request { key, action, input }: Request,
+        reply: Option<Reply>,
+        seen: Option<Seen>,
+    ) -> Result<Option<Answer>, Status> {
+        let (reply, _ack) = reply.map(|Reply { kind, ack }| (kind, ack)).unzip();
         let mut observation = match reply {
             Some(reply::Kind::Stepped(observation)) => observation,
             Some(reply::Kind::LimitReached(limit)) => {
@@ -180,20 +245,22 @@ impl Farm {
             }
             other => return not_taken(episode, other).map(|()| None),
         };
-
-        // Steps are numbered as they finish, so that one which is refused leaves no gap.
-        observation.index = episode.steps.fetch_add(1, Relaxed);
+        let row = episode.row().ok_or_else(|| no_such_episode(episode.id))?;
+        episode.steps.fetch_max(observation.index.saturating_add(1), Relaxed);
         for output in [&mut observation.stdout, &mut observation.stderr] {
             if output.len() <= MAX_COPIED_BYTES {
                 *output = Bytes::copy_from_slice(output);
             }
         }
         if !observation.snapshot_id.is_empty() {
-            let snapshot = observation.snapshot_id.as_str().into();
-            self.with_state(|state, _| state.scheduler.add_snapshot(placement.link.id, snapshot));
+            let snapshot = snapshot_asset(&observation.snapshot_id);
+            self.with_state(|state, _| state.scheduler.add_asset(link.id, snapshot));
         }
+        let Seen { started_at, relayed } = seen.unwrap_or_else(|| Seen {
+            started_at: record::before_now(observation.duration_seconds),
+            relayed: None,
+        });
         observation.output_truncated |= relayed.as_ref().is_some_and(|relayed| !relayed.whole);
-        metrics::stepped(&action, since.elapsed());
         let mut step = StepRow {
             episode_id: row.episode_id.clone(),
             run: row.run.clone(),
@@ -202,12 +269,13 @@ impl Farm {
             input,
             observation: observation.clone(),
             started_at,
+            request: Key::stored(key),
             ..StepRow::default()
         };
         if let Some(relayed) = relayed {
             relayed.fill(&mut step);
         }
-        let journaled = self.records.step(step).await;
+        let journaled = episode.inherited.has(step.index) || self.records.step(step).await;
         // Its exit code would blame the program, and no farm will be there to say otherwise.
         if episode.ending.get() == Some(&Ending::FarmStopped) {
             return Ok(None);

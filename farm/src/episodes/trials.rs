@@ -8,9 +8,10 @@ use std::time::Duration;
 use rollfarm_proto::worker::{TryRuntime, command, reply};
 use tonic::Status;
 
+use super::state::State;
 use super::{Farm, Order};
 use crate::dispatch::link::Link;
-use crate::scheduler::{EpisodeId, Runtime, Time};
+use crate::scheduler::{Runtime, Time};
 
 /// A runtime that failed is tried again after this, since its machine may have been put right.
 const RETRY_AFTER: Duration = Duration::from_secs(10);
@@ -40,7 +41,7 @@ enum Prospect {
 impl Farm {
     /// Returns once a worker is known to have the order's runtimes, or if there is no worker yet.
     pub async fn await_runtimes(self: &Arc<Self>, order: &Order) -> Result<(), Status> {
-        let Some(need) = order.need() else { return Ok(()) };
+        let Some(need) = order.lane() else { return Ok(()) };
         let mut news = self.trial_ended.subscribe();
         let mut first_look = true;
         loop {
@@ -82,7 +83,6 @@ impl Farm {
                         }
                         Trial::Untried | Trial::Failed { .. } => {
                             *trial = Trial::Running;
-                            state.scheduler.withhold(*id, runtime);
                             tokio::spawn(self.clone().try_out(link.clone(), runtime.clone()));
                             Prospect::Unknown
                         }
@@ -94,9 +94,23 @@ impl Farm {
         })
     }
 
+    /// Starts the trials of workers that have joined since the queue's requests were made.
+    pub(super) fn try_what_is_wanted(self: &Arc<Self>, state: &mut State) {
+        for runtime in state.scheduler.wanted_runtimes() {
+            for (id, trials) in &mut state.trials {
+                if let Some((trial @ Trial::Untried, link)) =
+                    trials.get_mut(runtime).zip(state.links.get(id))
+                {
+                    *trial = Trial::Running;
+                    tokio::spawn(self.clone().try_out(link.clone(), runtime.clone()));
+                }
+            }
+        }
+    }
+
     async fn try_out(self: Arc<Self>, link: Arc<Link>, runtime: Runtime) {
         let command = command::Kind::TryRuntime(TryRuntime { name: runtime.to_string() });
-        let failure = match link.ask(EpisodeId(uuid::Uuid::nil()), command).await {
+        let failure = match link.ask(None, command).await.map(|reply| reply.kind) {
             Ok(reply::Kind::Tried(tried)) => {
                 if tried.emulated {
                     tracing::warn!(
@@ -115,7 +129,7 @@ impl Farm {
             let Some(trials) = state.trials.get_mut(&link.id).filter(|_| same) else { return };
             let trial = match failure {
                 None => {
-                    state.scheduler.restore(link.id, &runtime);
+                    state.scheduler.restore(link.id, &runtime, at);
                     Trial::Works
                 }
                 Some(mut reason) => {

@@ -2,47 +2,78 @@
 
 use std::sync::Arc;
 
-use rollfarm_proto::worker::Hello;
+use rollfarm_proto::worker::{Command, Heartbeat, Hello, command};
 use tonic::Status;
 
+use super::state::State;
 use super::trials::Trial;
 use super::{Farm, stopping};
-use crate::dispatch::link::{Link, Session};
+use crate::dispatch::link::{Link, Origin, Session};
+use crate::http::metrics;
 use crate::isolation;
-use crate::scheduler::{Offer, Runtime, WorkerId};
+use crate::scheduler::{Asset, Counts, Offer, Runtime, Time, WorkerId};
 
 impl Farm {
-    /// Starts a worker's session, and says whether it resumes an earlier one.
-    pub fn join(&self, hello: &Hello, own: bool) -> Result<(Arc<Link>, Session, bool), Status> {
+    /// Starts a worker's session.
+    pub fn join(
+        self: &Arc<Self>,
+        hello: &Hello,
+        unsettled: Vec<Command>,
+        origin: Origin,
+    ) -> Result<(Arc<Link>, Session), Status> {
         let id = WorkerId(hello.epoch);
         let runtimes = self.accepted(&hello.runtimes)?;
-        let trials = runtimes.iter().map(|&name| {
-            let tried = hello.runtimes.first().is_some_and(|first| first == name);
-            (name.into(), if tried { Trial::Works } else { Trial::Untried })
-        });
-        let offer = Offer {
-            runtimes: runtimes.iter().map(|&name| name.into()).collect(),
-            max_episodes: hello.max_episodes as usize,
-            max_grades: hello.max_grades as usize,
-        };
-        let (link, session, resumed) = self.with_state(|state, _| {
-            if state.stopping && !state.links.contains_key(&id) {
-                return Err(stopping());
+        let joined = self.with_state(|state, now| {
+            let link = match state.links.get(&id) {
+                Some(link) => link.clone(),
+                None if state.stopping => return Err(stopping()),
+                None => {
+                    let link =
+                        Arc::new(Link::new(id, hello.name.clone(), origin, hello.last_command));
+                    state.enlist(&link, hello, &runtimes);
+                    self.adopt(state, &link, &hello.episode_ids, unsettled);
+                    state.withhold_untried(id, now);
+                    link
+                }
+            };
+            for image in &hello.images {
+                state.scheduler.add_asset(id, Asset::named(image));
             }
-            let new = || Arc::new(Link::new(id, hello.name.clone(), own));
-            let link = state.links.entry(id).or_insert_with(new).clone();
-            state.trials.entry(id).or_insert_with(|| trials.collect());
-            state.scheduler.join(id, offer);
-            for snapshot in &hello.snapshot_ids {
-                state.scheduler.add_snapshot(id, snapshot.as_str().into());
-            }
-            let (session, resumed) = link.attach();
-            Ok((link, session, resumed))
+            let heartbeat = hello.heartbeat.unwrap_or_default();
+            link.set_heartbeat(heartbeat);
+            state.hear(&link, &heartbeat, now);
+            state.scheduler.connect(id, now);
+            Ok((link.clone(), link.attach(hello.last_command)))
         })?;
-        let episodes = hello.max_episodes;
-        tracing::info!(?runtimes, episodes, resumed, "worker {:?} joined", hello.name);
-        self.joined.send_replace(true);
-        Ok((link, session, resumed))
+        let holds = hello.episode_ids.len();
+        tracing::info!(?runtimes, hello.max_episodes, holds, "worker {:?} joined", hello.name);
+        if origin != Origin::Leftover {
+            self.joined.send_replace(true);
+        }
+        Ok(joined)
+    }
+
+    pub fn hear(&self, link: &Link, heartbeat: Heartbeat) {
+        let before = link.set_heartbeat(heartbeat);
+        metrics::pool_reported(&before, &heartbeat);
+        if heartbeat.short_of != before.short_of && heartbeat.short_of != 0 {
+            let lacking = heartbeat.short_of().as_str_name().trim_start_matches("RESOURCE_");
+            tracing::warn!("worker {:?} is short of {}", link.name, lacking.to_lowercase());
+        }
+        self.with_state(|state, now| state.hear(link, &heartbeat, now));
+    }
+
+    /// Drains every worker of this name, and says whether there is one.
+    pub fn drain(&self, name: &str) -> bool {
+        self.with_state(|state, now| {
+            let mut found = false;
+            for link in state.links.values().filter(|link| link.name == name) {
+                drop(link.ask(None, command::Kind::Drain(true)));
+                state.scheduler.drain(link.id, now);
+                found = true;
+            }
+            found
+        })
     }
 
     /// Those of a worker's runtimes that are strong enough. The scheduler hears of no other.
@@ -75,9 +106,9 @@ impl Farm {
 
     /// Gives up workers at once, with no grace period.
     pub fn lose_workers(&self, lost: impl Fn(&Link) -> bool) {
-        self.with_state(|state, _| {
+        self.with_state(|state, now| {
             for link in state.links.values().filter(|link| lost(link)) {
-                state.scheduler.lose(link.id);
+                state.scheduler.lose(link.id, now);
             }
         });
     }
@@ -86,7 +117,11 @@ impl Farm {
         self.with_state(|state, _| state.links.get(&id).cloned())
     }
 
-    /// Returns once any worker has ever joined.
+    pub fn links(&self) -> Vec<Arc<Link>> {
+        self.with_state(|state, _| state.links.values().cloned().collect())
+    }
+
+    /// Returns once a worker that is to stay has joined.
     pub async fn first_worker(&self) {
         let _ = self.joined.subscribe().wait_for(|&joined| joined).await;
     }
@@ -104,5 +139,36 @@ impl Farm {
         let configured = self.config.farm.runtime.as_deref().map(Runtime::from);
         configured
             .or_else(|| self.with_state(|state, _| state.scheduler.default_runtime().cloned()))
+    }
+}
+
+impl State {
+    fn enlist(&mut self, link: &Arc<Link>, hello: &Hello, runtimes: &[&str]) {
+        let trials = runtimes.iter().map(|&name| {
+            let tried = hello.runtimes.first().is_some_and(|first| first == name);
+            (name.into(), if tried { Trial::Works } else { Trial::Untried })
+        });
+        let (episodes, grades) = (hello.max_episodes as usize, hello.max_grades as usize);
+        let runtimes = runtimes.iter().map(|&name| name.into()).collect();
+        self.scheduler.introduce(link.id, Offer { runtimes, most: Counts { episodes, grades } });
+        self.trials.insert(link.id, trials.collect());
+        self.links.insert(link.id, link.clone());
+    }
+
+    fn withhold_untried(&mut self, worker: WorkerId, now: Time) {
+        for (runtime, trial) in self.trials.get(&worker).into_iter().flatten() {
+            if !matches!(trial, Trial::Works) {
+                self.scheduler.withhold(worker, runtime, now);
+            }
+        }
+    }
+
+    fn hear(&mut self, link: &Link, heartbeat: &Heartbeat, now: Time) {
+        // This farm has started another in its place.
+        if heartbeat.draining || link.origin == Origin::Leftover {
+            self.scheduler.drain(link.id, now);
+        }
+        let (episodes, grades) = (heartbeat.episode_limit as usize, heartbeat.grade_limit as usize);
+        self.scheduler.limit(link.id, Counts { episodes, grades }, now);
     }
 }

@@ -1,15 +1,13 @@
 //! The farm's metrics, but for the recorder's own. Labels take only a few fixed values.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 use metrics_exporter_prometheus::{BuildError, PrometheusBuilder, PrometheusHandle};
-use rollfarm_proto::v1::{Action, Status};
+use rollfarm_proto::v1::{Action, GetStatusResponse, Status};
 use rollfarm_proto::worker::Heartbeat;
 
 use crate::api::action;
-use crate::dispatch::link::Link;
 use crate::record::{self, status_name};
 
 const EPISODES: &str = "rollfarm_episodes_total";
@@ -28,13 +26,6 @@ const BUCKETS: [f64; 16] = [
     0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 10., 60., 300., 1800.,
 ];
 
-/// The farm at one moment.
-pub struct Census {
-    pub queued: usize,
-    pub running: usize,
-    pub workers: Vec<Arc<Link>>,
-}
-
 /// Until this is called, once in a process, metrics cost next to nothing and go nowhere.
 pub fn install() -> Result<PrometheusHandle, BuildError> {
     let handle = PrometheusBuilder::new().set_buckets(&BUCKETS)?.install_recorder()?;
@@ -44,7 +35,7 @@ pub fn install() -> Result<PrometheusHandle, BuildError> {
     describe_histogram!(QUEUE_WAIT, "How long episodes waited for a worker.");
     describe_histogram!(START, "From having a worker to being ready for a step.");
     describe_histogram!(STEP, "From sending a step to a worker to its reply, by kind.");
-    describe_gauge!(WORKERS, "Workers that are connected, or in their grace period.");
+    describe_gauge!(WORKERS, "Workers that are ready, draining, or disconnected and waited for.");
     describe_gauge!(SLOTS, "Slots on all workers.");
     describe_gauge!(READY, "Sandboxes made ahead of demand.");
     describe_counter!(POOL_HITS, "Sandboxes that were ready when they were needed.");
@@ -80,13 +71,13 @@ pub fn pool_reported(before: &Heartbeat, now: &Heartbeat) {
 }
 
 /// Sets the gauges, just before they are read.
-pub fn count(Census { queued, running, workers }: &Census) {
+pub fn count(GetStatusResponse { workers, runs, queued, .. }: &GetStatusResponse) {
     gauge!(QUEUED).set(*queued as f64);
-    gauge!(RUNNING).set(*running as f64);
-    let connected = workers.iter().filter(|worker| worker.is_connected()).count();
-    gauge!(WORKERS, "state" => "connected").set(connected as f64);
-    gauge!(WORKERS, "state" => "disconnected").set((workers.len() - connected) as f64);
-    let pools = || workers.iter().map(|worker| worker.pool());
-    gauge!(SLOTS).set(pools().map(|pool| f64::from(pool.slots)).sum::<f64>());
-    gauge!(READY).set(pools().map(|pool| f64::from(pool.ready_sandboxes)).sum::<f64>());
+    gauge!(RUNNING).set(runs.iter().map(|run| f64::from(run.episodes + run.grades)).sum::<f64>());
+    for state in ["ready", "draining", "disconnected"] {
+        let count = workers.iter().filter(|worker| worker.state == state).count();
+        gauge!(WORKERS, "state" => state).set(count as f64);
+    }
+    gauge!(SLOTS).set(workers.iter().map(|worker| f64::from(worker.slots)).sum::<f64>());
+    gauge!(READY).set(workers.iter().map(|worker| f64::from(worker.ready_sandboxes)).sum::<f64>());
 }

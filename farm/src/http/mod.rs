@@ -12,20 +12,28 @@ use axum::http::header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use axum::serve::Listener;
+use futures::StreamExt;
 use metrics_exporter_prometheus::PrometheusHandle;
-use tokio::net::TcpListener;
 
-use crate::api::auth::Token;
+use crate::api::auth::{Access, bearer};
+use crate::connections::{Connection, Connections};
 use crate::episodes::Farm;
+use crate::scheduler::Client;
 
 /// Histograms hold their samples until they are folded in, whether or not anybody scrapes them.
 const FOLD_EVERY: Duration = Duration::from_secs(5);
 
 /// Serves until it is dropped.
-pub async fn serve(listener: TcpListener, farm: Arc<Farm>, token: Token, all: PrometheusHandle) {
+pub async fn serve(
+    connections: Connections,
+    farm: Arc<Farm>,
+    access: Arc<Access>,
+    all: PrometheusHandle,
+) {
     let routes = Router::new()
         .route("/metrics", get(scrape))
-        .layer(from_fn_with_state(token, authorize))
+        .layer(from_fn_with_state(access, authorize))
         // After the layer, and so open: probes carry no token, and it tells them nothing more.
         .route("/healthz", get(async || "ok\n"))
         .with_state((farm, all.clone()));
@@ -36,20 +44,45 @@ pub async fn serve(listener: TcpListener, farm: Arc<Farm>, token: Token, all: Pr
         }
     };
     tokio::select! {
-        Err(error) = axum::serve(listener, routes) => tracing::error!("the HTTP port failed: {error}"),
+        Err(error) = axum::serve(Port(connections), routes) => tracing::error!("the HTTP port failed: {error}"),
         () = upkeep => {}
     }
 }
 
-async fn authorize(State(token): State<Token>, request: Request, next: Next) -> Response {
-    if token.is_in(request.headers().get(AUTHORIZATION).map(|value| value.as_bytes())) {
+struct Port(Connections);
+
+impl Listener for Port {
+    type Io = Connection;
+    type Addr = ();
+
+    async fn accept(&mut self) -> (Connection, ()) {
+        match self.0.next().await {
+            Some(connection) => (connection, ()),
+            None => std::future::pending().await,
+        }
+    }
+
+    fn local_addr(&self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Lets in any client, and adds it to the request.
+async fn authorize(
+    State(access): State<Arc<Access>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    let token = request.headers().get(AUTHORIZATION).and_then(|header| bearer(header.as_bytes()));
+    if let Some(client) = token.and_then(|token| access.client(token)) {
+        request.extensions_mut().insert(client);
         return next.run(request).await;
     }
-    let advice = "send the farm's token as `Authorization: Bearer TOKEN`\n";
+    let advice = "send a client's token as `Authorization: Bearer TOKEN`\n";
     (StatusCode::UNAUTHORIZED, [(WWW_AUTHENTICATE, "Bearer")], advice).into_response()
 }
 
 async fn scrape(State((farm, all)): State<(Arc<Farm>, PrometheusHandle)>) -> impl IntoResponse {
-    metrics::count(&farm.census());
+    metrics::count(&farm.status(&Client::OPERATOR.into()));
     ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], all.render())
 }

@@ -33,13 +33,18 @@ struct Segment {
 }
 
 impl Appender {
-    pub fn new(journal: Arc<Journal>, backlog: Backlog, segment_size: u64) -> Self {
+    pub fn new(
+        journal: Arc<Journal>,
+        next_number: u64,
+        backlog: Backlog,
+        segment_size: u64,
+    ) -> Self {
         Self {
             journal,
             backlog,
             segment_size,
             segment: None,
-            next_number: 1,
+            next_number,
             held: VecDeque::new(),
             unsynced: Vec::new(),
             closed: false,

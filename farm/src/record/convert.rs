@@ -16,8 +16,11 @@ use rollfarm_proto::v1::{Outcome, Status};
 use super::error::Error;
 use super::frame;
 use super::journal::{self, Journal, OPEN, SEGMENT};
-use super::row::{Entry, EpisodeRow, Row};
+use super::row::{Entry, EpisodeRow, Row, StepRow};
 use super::table::{self, Table};
+
+/// No episode has more steps under way at once.
+const MAX_OUT_OF_ORDER: u32 = 1024;
 
 /// Converts the journal of every dead farm in the folder. One that cannot be converted now is
 /// left for the next start, and does not keep this farm from running.
@@ -35,6 +38,32 @@ pub fn recover(out: &Path, encoders: &Arc<rayon::ThreadPool>) -> Result<(), Erro
     Ok(())
 }
 
+/// What a dead farm has left to the one that carries on.
+#[derive(Debug, Default)]
+pub struct Legacy {
+    pub open: Vec<EpisodeRow>,
+    /// Its last rows, of which clients may not have heard.
+    pub steps: Vec<StepRow>,
+    pub ended: Vec<EpisodeRow>,
+}
+
+/// Takes the newest journal that a dead farm has left to be carried on, and converts what it has.
+pub fn take_over(
+    out: &Path,
+    encoders: &Arc<rayon::ThreadPool>,
+) -> Result<Option<(Converter, Legacy)>, Error> {
+    let mut farms = Journal::farms(out)?;
+    farms.sort_unstable();
+    let mut dead = farms.into_iter().rev().filter_map(|farm| Journal::claim(out, farm).ok()?);
+    let Some(journal) = dead.find(Journal::is_resumable) else { return Ok(None) };
+    let mut converter = Converter::resume(Arc::new(journal), encoders.clone())?;
+    converter.legacy = Some(Legacy::default());
+    converter.catch_up()?;
+    let open = converter.open.values().cloned().collect();
+    let legacy = Legacy { open, ..converter.legacy.take().unwrap_or_default() };
+    Ok(Some((converter, legacy)))
+}
+
 pub struct Converter {
     journal: Arc<Journal>,
     encoders: Arc<rayon::ThreadPool>,
@@ -42,6 +71,8 @@ pub struct Converter {
     converted: u64,
     /// The episodes that have not ended, with their steps so far and the time of the last.
     open: BTreeMap<String, EpisodeRow>,
+    /// Gathers the rows that are read, while the journal is being taken over.
+    legacy: Option<Legacy>,
 }
 
 /// Encoded rows, by table and by the name of their run.
@@ -50,12 +81,29 @@ type Batches = HashMap<(Table, String), Vec<Bytes>>;
 impl Converter {
     pub fn resume(journal: Arc<Journal>, encoders: Arc<rayon::ThreadPool>) -> Result<Self, Error> {
         let last = journal.list(OPEN)?.pop();
-        let mut converter =
-            Self { journal, encoders, converted: last.unwrap_or(0), open: BTreeMap::new() };
+        let mut converter = Self {
+            journal,
+            encoders,
+            converted: last.unwrap_or(0),
+            open: BTreeMap::new(),
+            legacy: None,
+        };
         if let Some(number) = last {
             converter.read(number, OPEN)?;
         }
         Ok(converter)
+    }
+
+    pub fn journal(&self) -> &Arc<Journal> {
+        &self.journal
+    }
+
+    pub fn next_number(&self) -> u64 {
+        self.converted + 1
+    }
+
+    fn catch_up(&mut self) -> Result<(), Error> {
+        self.journal.list(SEGMENT)?.into_iter().try_for_each(|number| self.convert(number))
     }
 
     pub fn convert(&mut self, number: u64) -> Result<(), Error> {
@@ -73,9 +121,9 @@ impl Converter {
 
     /// Converts what is left, ends the episodes that are still open, and removes the journal.
     pub fn finish(mut self) -> Result<(), Error> {
-        for number in self.journal.list(SEGMENT)? {
-            self.convert(number)?;
-        }
+        self.catch_up()?;
+        // Once their rows may be in Parquet, no farm must take the episodes for open.
+        self.journal.set_resumable(false)?;
         // If one of these outlasted the newest, episodes that have ended would be ended again.
         self.remove_outdated()?;
         let mut batches = Batches::new();
@@ -90,7 +138,7 @@ impl Converter {
             let batch = batches.entry((Table::Episodes, row.run.clone())).or_default();
             batch.push(Entry { row: Some(Row::Ended(row)) }.encode_to_vec().into());
         }
-        self.write_tables(self.converted + 1, batches)?;
+        self.write_tables(self.next_number(), batches)?;
         self.journal.dissolve()
     }
 
@@ -104,6 +152,7 @@ impl Converter {
                     row.ended_at = row.ended_at.max(row.started_at.unwrap_or(row.queued_at));
                     if let Some(known) = self.open.get(&row.episode_id) {
                         row.outcome.steps = row.outcome.steps.max(known.outcome.steps);
+                        row.missing_steps.clone_from(&known.missing_steps);
                         row.ended_at = row.ended_at.max(known.ended_at);
                     }
                     self.open.insert(row.episode_id.clone(), row);
@@ -111,14 +160,15 @@ impl Converter {
                 }
                 Some(Row::Step(step)) => {
                     if let Some(row) = self.open.get_mut(&step.episode_id) {
-                        let micros = (step.observation.duration_seconds * 1e6) as i64;
-                        row.outcome.steps = row.outcome.steps.max(step.index.saturating_add(1));
-                        row.ended_at = row.ended_at.max(step.started_at.saturating_add(micros));
+                        note_step(row, &step);
                     }
-                    (Table::Steps, step.run)
+                    let key = (Table::Steps, step.run.clone());
+                    self.legacy.iter_mut().for_each(|legacy| legacy.steps.push(step.clone()));
+                    key
                 }
                 Some(Row::Ended(row)) => {
                     self.open.remove(&row.episode_id);
+                    self.legacy.iter_mut().for_each(|legacy| legacy.ended.push(row.clone()));
                     (Table::Episodes, row.run)
                 }
                 None => {
@@ -166,4 +216,13 @@ impl Converter {
         let mut outdated = self.journal.list(OPEN)?.into_iter().filter(|&n| n < self.converted);
         outdated.try_for_each(|number| self.journal.remove(&self.journal.path(number, OPEN)))
     }
+}
+
+fn note_step(episode: &mut EpisodeRow, step: &StepRow) {
+    let (index, steps) = (step.index, episode.outcome.steps);
+    episode.missing_steps.retain(|&missing| missing != index);
+    episode.missing_steps.extend(steps.max(index.saturating_sub(MAX_OUT_OF_ORDER))..index);
+    episode.outcome.steps = steps.max(index.saturating_add(1));
+    let micros = (step.observation.duration_seconds * 1e6) as i64;
+    episode.ended_at = episode.ended_at.max(step.started_at.saturating_add(micros));
 }

@@ -1,7 +1,8 @@
 //! One farm's folder under `OUT/.journal`, and the lock that says who may touch it.
 //!
 //! `N.segment` holds rows that may not be in Parquet yet. `N.open` holds the episodes that were
-//! open at the end of segment N, and says that every segment up to N is in Parquet.
+//! open at the end of segment N, and says that every segment up to N is in Parquet. While
+//! `resumable` is there, the next farm may carry on with the journal and with those episodes.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
@@ -16,6 +17,7 @@ use super::frame::{self, Contents, Marker};
 
 const FOLDER: &str = ".journal";
 const LOCK: &str = "lock";
+const RESUMABLE: &str = "resumable";
 pub const SEGMENT: &str = "segment";
 pub const OPEN: &str = "open";
 
@@ -69,6 +71,18 @@ impl Journal {
             #[cfg(test)]
             changes_left: isize::MAX.into(),
         }))
+    }
+
+    pub fn is_resumable(&self) -> bool {
+        self.folder.join(RESUMABLE).exists()
+    }
+
+    pub fn set_resumable(&self, resumable: bool) -> Result<(), Error> {
+        let path = self.folder.join(RESUMABLE);
+        match resumable {
+            true => File::create(&path).at(&path).and_then(|_| sync(&self.folder)),
+            false => self.remove(&path),
+        }
     }
 
     pub fn out(&self) -> &Path {

@@ -25,10 +25,11 @@ use self::backlog::Backlog;
 pub use self::backlog::describe_metrics;
 pub use self::config::Config;
 use self::convert::Converter;
+pub use self::convert::Legacy;
 use self::error::At;
 pub use self::error::Error;
 use self::journal::Journal;
-pub use self::row::{Act, EpisodeRow, StepRow, now};
+pub use self::row::{Act, EpisodeRow, StepRow, before_now, now};
 use self::row::{Entry, Row};
 pub use self::table::{run_folder, status_name};
 
@@ -57,29 +58,47 @@ struct Shared {
 impl Recorder {
     /// Starts a journal in `out`, after turning those of dead farms there into Parquet.
     pub async fn open(out: &Path, config: &Config) -> Result<Self, Error> {
-        config.check()?;
-        let out = std::path::absolute(out).at(out)?;
-        let config = config.clone();
-        blocking(move || Self::start(out, config)).await
+        let (out, config) = (out.to_owned(), config.clone());
+        Ok(blocking(move || Self::start(&out, config, false)).await?.0)
     }
 
-    fn start(out: PathBuf, config: Config) -> Result<Self, Error> {
+    /// As [`Recorder::open`], for a farm whose episodes outlive it: it carries on with the journal
+    /// of the last such farm, and the next carries on with its own.
+    pub async fn resume(out: &Path, config: &Config) -> Result<(Self, Legacy), Error> {
+        let (out, config) = (out.to_owned(), config.clone());
+        blocking(move || Self::start(&out, config, true)).await
+    }
+
+    fn start(out: &Path, config: Config, resumable: bool) -> Result<(Self, Legacy), Error> {
+        config.check()?;
+        let out = std::path::absolute(out).at(out)?;
         let encoders = rayon::ThreadPoolBuilder::new()
             .num_threads(thread::available_parallelism().map_or(1, usize::from).min(MAX_ENCODERS))
             .thread_name(|_| "record-encode".into())
             .build();
         let encoders = Arc::new(encoders.map_err(io::Error::other).at(&out)?);
-        let journal = Arc::new(Journal::create(&out)?);
+        let taken = resumable.then(|| convert::take_over(&out, &encoders)).and_then(|taken| {
+            // `recover` says what is wrong with it.
+            taken.ok().flatten()
+        });
+        let (converter, legacy) = match taken {
+            Some(taken) => taken,
+            None => {
+                let journal = Arc::new(Journal::create(&out)?);
+                journal.set_resumable(resumable)?;
+                (Converter::resume(journal, encoders.clone())?, Legacy::default())
+            }
+        };
         convert::recover(&out, &encoders)?;
-        let converter = Converter::resume(journal.clone(), encoders)?;
+        let (journal, number) = (converter.journal().clone(), converter.next_number());
         let backlog = Backlog::start(converter, config.max_backlog.as_u64()).at(&out)?;
-        let marker = journal.marker();
-        let appender = Appender::new(journal, backlog.clone(), config.file_size.as_u64()).into();
+        let (marker, size) = (journal.marker(), config.file_size.as_u64());
+        let appender = Appender::new(journal, number, backlog.clone(), size).into();
         let shared = Arc::new(Shared { out, config, marker, appender, backlog });
         let weak = Arc::downgrade(&shared);
         let syncer = thread::Builder::new().name("record-sync".into());
         syncer.spawn(move || keep_synced(&weak)).at(&shared.out)?;
-        Ok(Self(shared))
+        Ok((Self(shared), legacy))
     }
 
     pub fn out(&self) -> &Path {
@@ -130,6 +149,12 @@ impl Recorder {
             written
         });
         written.await.and(self.0.backlog.flush().await)
+    }
+
+    /// Blocks until every row in the journal would outlast a power cut.
+    pub fn sync(&self) -> Result<(), Error> {
+        let unsynced = self.0.appender().take_unsynced();
+        unsynced.iter().try_for_each(|segment| self.0.sync(segment))
     }
 
     /// Flushes, ends the episodes that are still open as `farm_stopped`, and removes the journal.

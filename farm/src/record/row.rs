@@ -13,6 +13,11 @@ pub fn now() -> i64 {
     i64::try_from(elapsed.as_micros()).unwrap_or(i64::MAX)
 }
 
+/// When something began that has just taken this long.
+pub fn before_now(seconds: f64) -> i64 {
+    now().saturating_sub((seconds * 1e6) as i64)
+}
+
 /// An episode, as far as it is known. Empty text is stored as null.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct EpisodeRow {
@@ -68,6 +73,20 @@ pub struct EpisodeRow {
     /// Empty unless the verifier names one.
     #[prost(string, tag = "24")]
     pub verifier_runtime: String,
+    #[prost(string, tag = "25")]
+    pub client: String,
+
+    // The rest is only for a farm that takes the journal over, and is in no table.
+    /// Names the request that started it, if that had a name.
+    #[prost(bytes = "bytes", tag = "26")]
+    pub request: Bytes,
+    /// It is a one-shot grading.
+    #[prost(bool, tag = "27")]
+    pub graded: bool,
+    /// While it is open: indexes below `outcome.steps` that have no row yet. Steps that finish
+    /// together may reach the journal in any order.
+    #[prost(uint32, repeated, tag = "28")]
+    pub missing_steps: Vec<u32>,
 }
 
 /// One action and what came back.
@@ -99,6 +118,9 @@ pub struct StepRow {
     /// The episode was cut short at a limit.
     #[prost(bool, tag = "13")]
     pub truncated: bool,
+    /// As in [`EpisodeRow`].
+    #[prost(bytes = "bytes", tag = "14")]
+    pub request: Bytes,
 }
 
 /// What a step did.

@@ -1,73 +1,87 @@
-//! The workers: what each offers, what it holds, and which has the most room.
+//! The workers: what each offers, what it holds, and which is best for an episode.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 
-use super::queue::Lane;
-use super::{EpisodeId, Kind, Offer, Runtime, SnapshotId, WorkerId};
+use super::{Affinity, Asset, Counts, EpisodeId, Kind, Lane, Request, Runtime, WorkerId};
 
-/// Past this, a worker's oldest snapshot is forgotten, and is then looked for on any worker.
-const MAX_SNAPSHOTS_PER_WORKER: usize = 100_000;
+/// Past this, a worker's oldest image or snapshot is forgotten, which only costs a copy.
+const MAX_ASSETS: usize = 100_000;
 
-/// The share of a worker's capacity that is in use, in millionths.
-type Load = u64;
+/// The load of a worker that is full.
+const FULL: usize = 1 << 20;
+
+/// A worker that must first get the image counts as this much busier.
+const LACKING_IMAGE: usize = FULL / 8;
+
+/// What a worker says that it can take.
+#[derive(Debug, Clone)]
+pub struct Offer {
+    /// Not empty. The first is its default.
+    pub runtimes: Vec<Runtime>,
+    pub most: Counts,
+}
+
+pub struct Member {
+    pub offer: Offer,
+    /// What its machine can bear just now.
+    pub limit: Counts,
+    pub used: Counts,
+    pub connected: bool,
+    pub draining: bool,
+    /// Runtimes of its offer that are being tried, or have failed.
+    pub(super) withheld: BTreeSet<Runtime>,
+    episodes: BTreeMap<EpisodeId, Kind>,
+    assets: HashSet<Asset>,
+    assets_by_age: VecDeque<Asset>,
+}
+
+impl Member {
+    pub(super) fn occupy(&mut self, episode: EpisodeId, kind: Kind) {
+        self.episodes.insert(episode, kind);
+        self.used[kind] += 1;
+    }
+
+    pub(super) fn add_asset(&mut self, asset: Asset) {
+        if self.assets.insert(asset) {
+            self.assets_by_age.push_back(asset);
+        }
+        if self.assets.len() > MAX_ASSETS
+            && let Some(oldest) = self.assets_by_age.pop_front()
+        {
+            self.assets.remove(&oldest);
+        }
+    }
+
+    fn room(&self, kind: Kind) -> usize {
+        let most = self.offer.most[kind].min(self.limit[kind]);
+        if self.connected && !self.draining { most.saturating_sub(self.used[kind]) } else { 0 }
+    }
+
+    /// Whether it would do, if it had room.
+    fn suits(&self, lane: &Lane) -> bool {
+        let has =
+            |runtime| self.offer.runtimes.contains(runtime) && !self.withheld.contains(runtime);
+        let runtime = lane.runtime.as_ref().or(self.offer.runtimes.first());
+        !self.draining && runtime.is_some_and(has) && lane.verifier.as_ref().is_none_or(has)
+    }
+
+    fn cost(&self, id: WorkerId, Request { lane, affinity, .. }: &Request) -> usize {
+        let load = self.used[lane.kind] * FULL / self.offer.most[lane.kind].max(1);
+        load + match affinity {
+            Affinity::Image(image) if !self.assets.contains(image) => LACKING_IMAGE,
+            Affinity::Snapshot(snapshot) if !self.assets.contains(snapshot) => FULL,
+            Affinity::Parent(parent) if *parent != id => FULL,
+            _ => 0,
+        }
+    }
+}
 
 #[derive(Default)]
 pub struct Fleet {
     members: BTreeMap<WorkerId, Member>,
-    /// Each kind and runtime that a connected worker has room for, the least loaded worker first.
-    rooms: BTreeSet<(Kind, Option<Runtime>, Load, WorkerId)>,
     /// How many workers offer each runtime.
     offered: BTreeMap<Runtime, usize>,
     default_runtime: Option<Runtime>,
-    snapshots: HashMap<SnapshotId, WorkerId>,
-}
-
-pub struct Member {
-    offer: Offer,
-    /// Runtimes of its offer that are being tried, or have failed.
-    withheld: BTreeSet<Runtime>,
-    connected: bool,
-    episodes: BTreeMap<EpisodeId, Kind>,
-    grades: usize,
-    snapshots: VecDeque<SnapshotId>,
-}
-
-impl Member {
-    pub fn fits(&self, lane: &Lane) -> bool {
-        let runtime = lane.runtime.as_ref().or(self.offer.runtimes.first());
-        self.load(lane.kind).is_some() && self.has(runtime) && self.has(lane.verifier.as_ref())
-    }
-
-    /// How many more episodes it could take.
-    pub fn room(&self) -> usize {
-        self.offer.max_episodes.saturating_sub(self.episodes.len())
-    }
-
-    fn offers(&self, runtime: Option<&Runtime>) -> bool {
-        runtime.is_none_or(|runtime| self.offer.runtimes.contains(runtime))
-    }
-
-    fn has(&self, runtime: Option<&Runtime>) -> bool {
-        self.offers(runtime) && runtime.is_none_or(|runtime| !self.withheld.contains(runtime))
-    }
-
-    /// `None` if it cannot be given one more of this kind.
-    fn load(&self, kind: Kind) -> Option<Load> {
-        let (used, most) = match kind {
-            Kind::Episode => (self.episodes.len(), self.offer.max_episodes),
-            Kind::Grade => (self.grades, self.offer.max_grades),
-        };
-        (self.connected && self.room() > 0 && used < most)
-            .then(|| used as Load * 1_000_000 / most as Load)
-    }
-
-    fn rooms(&self, id: WorkerId) -> impl Iterator<Item = (Kind, Option<Runtime>, Load, WorkerId)> {
-        let loads = [Kind::Episode, Kind::Grade].map(|kind| Some((kind, self.load(kind)?)));
-        loads.into_iter().flatten().flat_map(move |(kind, load)| {
-            let runtimes = self.offer.runtimes.iter().cloned().map(Some).chain([None]);
-            runtimes.map(move |runtime| (kind, runtime, load, id))
-        })
-    }
 }
 
 impl Fleet {
@@ -75,8 +89,8 @@ impl Fleet {
         self.members.get(&id)
     }
 
-    pub fn ids(&self) -> impl Iterator<Item = WorkerId> {
-        self.members.keys().copied()
+    pub fn change<T>(&mut self, id: WorkerId, change: impl FnOnce(&mut Member) -> T) -> Option<T> {
+        self.members.get_mut(&id).map(change)
     }
 
     pub fn runtimes(&self) -> impl Iterator<Item = &Runtime> {
@@ -95,90 +109,94 @@ impl Fleet {
         for runtime in &offer.runtimes {
             *self.offered.entry(runtime.clone()).or_default() += 1;
         }
-        let (withheld, episodes, snapshots) = Default::default();
-        let member = Member { offer, withheld, connected: false, episodes, grades: 0, snapshots };
+        let (used, connected, draining, withheld, episodes, assets, assets_by_age) =
+            Default::default();
+        let limit = offer.most;
+        let member = Member {
+            offer,
+            limit,
+            used,
+            connected,
+            draining,
+            withheld,
+            episodes,
+            assets,
+            assets_by_age,
+        };
         self.members.insert(id, member);
         self.choose_default_runtime();
     }
 
     /// Forgets a worker, and returns the episodes that it held.
     pub fn remove(&mut self, id: WorkerId) -> Option<Vec<EpisodeId>> {
-        self.set_connected(id, false);
         let member = self.members.remove(&id)?;
         for runtime in &member.offer.runtimes {
             self.offered.entry(runtime.clone()).and_modify(|count| *count -= 1);
         }
         self.offered.retain(|_, count| *count > 0);
         self.choose_default_runtime();
-        for snapshot in &member.snapshots {
-            self.forget_snapshot(id, snapshot);
-        }
         Some(member.episodes.into_keys().collect())
     }
 
-    /// Returns whether that is a change.
-    pub fn set_connected(&mut self, id: WorkerId, connected: bool) -> bool {
-        self.change(id, |member| std::mem::replace(&mut member.connected, connected))
-            .is_some_and(|before| before != connected)
+    pub fn has_room(&self, kind: Kind) -> bool {
+        self.members.values().any(|member| member.room(kind) > 0)
     }
 
-    pub fn set_withheld(&mut self, id: WorkerId, runtime: &Runtime, withheld: bool) {
-        self.change(id, |member| match withheld {
-            true => member.withheld.insert(runtime.clone()),
-            false => member.withheld.remove(runtime),
-        });
+    /// What the workers that would do could take if they were empty. `None` if there is none.
+    pub fn capacity(&self, lane: &Lane) -> Option<usize> {
+        let suitable = self.members.values().filter(|member| member.suits(lane));
+        suitable.map(|member| member.offer.most[lane.kind]).reduce(|sum, most| sum + most)
     }
 
-    /// Returns the runtime that the episode is to have.
-    pub fn occupy(&mut self, id: WorkerId, episode: EpisodeId, lane: Lane) -> Option<Runtime> {
-        self.change(id, |member| {
-            member.episodes.insert(episode, lane.kind);
-            member.grades += usize::from(lane.kind == Kind::Grade);
-            lane.runtime.or_else(|| member.offer.runtimes.first().cloned())
-        })?
+    pub fn room(&self, lane: &Lane) -> usize {
+        self.open_to(lane, &[]).map(|(_, member)| member.room(lane.kind)).sum()
+    }
+
+    pub fn fits(&self, lane: &Lane, reserved: &[Lane], count: usize) -> bool {
+        let mut room = 0;
+        self.open_to(lane, reserved).any(|(_, member)| {
+            room += member.room(lane.kind);
+            room >= count
+        })
+    }
+
+    /// Puts an episode on the best worker that has room, and says with which runtime.
+    pub fn seat(
+        &mut self,
+        episode: EpisodeId,
+        request: &Request,
+        reserved: &[Lane],
+    ) -> Option<(WorkerId, Runtime)> {
+        let open = self.open_to(&request.lane, reserved);
+        let (id, _) = open.min_by_key(|(id, member)| member.cost(*id, request))?;
+        let member = self.members.get_mut(&id)?;
+        member.occupy(episode, request.lane.kind);
+        if let Affinity::Image(asset) | Affinity::Snapshot(asset) = request.affinity {
+            member.add_asset(asset);
+        }
+        Some((id, request.lane.runtime.as_ref().or(member.offer.runtimes.first())?.clone()))
     }
 
     pub fn vacate(&mut self, id: WorkerId, episode: EpisodeId) {
-        self.change(id, |member| {
-            member.grades -= usize::from(member.episodes.remove(&episode) == Some(Kind::Grade));
-        });
-    }
-
-    /// The least loaded worker that could take an episode of this lane now.
-    pub fn best_for(&self, lane: &Lane) -> Option<WorkerId> {
-        if let Some(id) = lane.worker {
-            return self.get(id)?.fits(lane).then_some(id);
-        }
-        let first = (lane.kind, lane.runtime.clone(), 0, WorkerId(0));
-        (self.rooms.range(first..))
-            .take_while(|(kind, runtime, ..)| *kind == lane.kind && *runtime == lane.runtime)
-            .map(|&(.., id)| id)
-            .find(|&id| self.get(id).is_some_and(|member| member.fits(lane)))
-    }
-
-    pub fn add_snapshot(&mut self, id: WorkerId, snapshot: SnapshotId) {
-        let Some(member) = self.members.get_mut(&id) else { return };
-        if self.snapshots.insert(snapshot.clone(), id) != Some(id) {
-            member.snapshots.push_back(snapshot);
-        }
-        if member.snapshots.len() > MAX_SNAPSHOTS_PER_WORKER
-            && let Some(oldest) = member.snapshots.pop_front()
+        if let Some(member) = self.members.get_mut(&id)
+            && let Some(kind) = member.episodes.remove(&episode)
         {
-            self.forget_snapshot(id, &oldest);
+            member.used[kind] -= 1;
         }
     }
 
-    /// The worker known to have a snapshot, if it also has the runtime.
-    pub fn holder(&self, snapshot: &SnapshotId, runtime: Option<&Runtime>) -> Option<WorkerId> {
-        let &id = self.snapshots.get(snapshot)?;
-        self.get(id)?.offers(runtime).then_some(id)
-    }
-
-    /// Workers that share a state folder report the same snapshots, and the last to do so counts.
-    fn forget_snapshot(&mut self, id: WorkerId, snapshot: &SnapshotId) {
-        if self.snapshots.get(snapshot) == Some(&id) {
-            self.snapshots.remove(snapshot);
-        }
+    /// The workers with room for this lane, less those that would do for a reserved one.
+    fn open_to(&self, lane: &Lane, reserved: &[Lane]) -> impl Iterator<Item = (WorkerId, &Member)> {
+        let members = || self.members.iter().map(|(id, member)| (*id, member));
+        let avoided = lane.avoid.filter(|&avoid| {
+            members().any(|(id, member)| id != avoid && member.connected && member.suits(lane))
+        });
+        members().filter(move |(id, member)| {
+            member.room(lane.kind) > 0
+                && member.suits(lane)
+                && Some(*id) != avoided
+                && !reserved.iter().any(|lane| member.suits(lane))
+        })
     }
 
     /// The default stays while any worker offers it, so that it does not drift during a run.
@@ -187,16 +205,5 @@ impl Fleet {
             let mut defaults = self.members.values().filter_map(|one| one.offer.runtimes.first());
             self.default_runtime = defaults.next().cloned();
         }
-    }
-
-    /// Every change to a member goes through here, to keep `rooms` true.
-    fn change<T>(&mut self, id: WorkerId, change: impl FnOnce(&mut Member) -> T) -> Option<T> {
-        let member = self.members.get_mut(&id)?;
-        for room in member.rooms(id) {
-            self.rooms.remove(&room);
-        }
-        let result = change(member);
-        self.rooms.extend(member.rooms(id));
-        Some(result)
     }
 }

@@ -1,6 +1,7 @@
 //! The names of the things that the scheduler deals in.
 
 use std::fmt::{self, Display};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Add;
 use std::str::FromStr;
 use std::sync::Arc;
@@ -29,13 +30,44 @@ impl FromStr for EpisodeId {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct WorkerId(pub u64);
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct SnapshotId(Arc<str>);
+/// An image or a snapshot, by a hash of its name. A collision only costs a copy.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Asset(u64);
 
-impl From<&str> for SnapshotId {
-    fn from(id: &str) -> Self {
-        Self(id.into())
+impl Asset {
+    pub fn named(name: &str) -> Self {
+        Self(BuildHasherDefault::<DefaultHasher>::default().hash_one(name))
     }
+}
+
+/// Whoever holds one token.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Client(Arc<str>);
+
+impl Client {
+    /// Holds the farm's own token, or is the one user of a private farm.
+    pub const OPERATOR: &str = "default";
+
+    pub fn name(&self) -> &str {
+        &self.0
+    }
+
+    pub fn is_operator(&self) -> bool {
+        self.name() == Self::OPERATOR
+    }
+}
+
+impl From<&str> for Client {
+    fn from(name: &str) -> Self {
+        Self(name.into())
+    }
+}
+
+/// Runs of the same name are different runs if their clients differ.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Run {
+    pub client: Client,
+    pub name: Arc<str>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]

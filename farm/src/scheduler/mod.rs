@@ -1,59 +1,40 @@
 //! Decides where episodes run and when they must end. It has no I/O and no clock: each method is
 //! an event, the time is an argument, and what is to be done comes out as a [`Decision`].
 //!
-//! After every event, no queued episode fits on any connected worker. So a new episode that fits
-//! overtakes nobody who could have had its place, and an event looks only at the worker it is about.
+//! Events may be late or repeated. One about an episode or a worker that is gone changes nothing.
 
 mod deadlines;
 mod fleet;
 mod ids;
 mod queue;
-#[cfg(test)]
-mod tests;
+mod request;
+mod shares;
+mod turns;
+mod workers;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
 
 use deadlines::Deadlines;
 use fleet::Fleet;
-pub use ids::{EpisodeId, Runtime, SnapshotId, Time, WorkerId};
-use queue::{Lane, Queue};
+pub use fleet::{Member, Offer};
+pub use ids::{Asset, Client, EpisodeId, Run, Runtime, Time, WorkerId};
+use queue::{Queue, Ticket};
+pub use request::{Affinity, Counts, Kind, Lane, Refusal, Request};
+use shares::Shares;
+pub use shares::{Account, Quota, Quotas};
+
+/// The shortest and the longest time after which a refused request is told to try again.
+const RETRY_AFTER: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(30));
 
 #[derive(Debug, Clone)]
 pub struct Bounds {
     pub queue_size: usize,
     pub queue_wait: Duration,
+    /// How long a group first has room kept for it.
+    pub reservation: Duration,
     pub lease: Duration,
     pub worker_grace: Duration,
-}
-
-/// What a worker says that it can take.
-#[derive(Debug, Clone)]
-pub struct Offer {
-    /// Not empty. The first is its default.
-    pub runtimes: Vec<Runtime>,
-    /// Grades included.
-    pub max_episodes: usize,
-    pub max_grades: usize,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
-    /// Mostly idle, and kept alive by a lease.
-    Episode,
-    /// Bound by CPU, and given up as soon as nobody waits for it.
-    Grade,
-}
-
-/// What an episode needs of a worker.
-#[derive(Debug, Clone)]
-pub struct Need {
-    pub kind: Kind,
-    /// `None` for the default.
-    pub runtime: Option<Runtime>,
-    /// The verifier's own runtime, which the same worker must have.
-    pub verifier: Option<Runtime>,
-    pub snapshot: Option<SnapshotId>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -68,54 +49,66 @@ pub enum Decision {
         episode: EpisodeId,
         cause: Cause,
     },
-    /// The worker is lost. It follows the ends of its episodes.
-    GiveUp(WorkerId),
+    /// The worker is lost. It follows the ends of the episodes that it held.
+    GiveUp {
+        worker: WorkerId,
+        episodes: usize,
+    },
+    /// The worker is being drained, and holds nothing any more.
+    Dismiss(WorkerId),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Cause {
     QueueTimeout,
     LeaseExpired,
-    /// Nobody waits for the grade any more.
+    /// Nobody waits for the grade any more, or the rest of its group has left the queue.
     Unwanted,
     WorkerLost,
 }
 
-#[derive(Debug, PartialEq)]
-pub struct QueueFull;
-
-/// A worker has room for only this many.
-#[derive(Debug, PartialEq)]
-pub struct NoRoom(pub usize);
-
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Timer {
+    /// In the queue, or for the worker of a missing episode.
     Wait(EpisodeId),
     Lease(EpisodeId),
     Grace(WorkerId),
+    Reservation,
 }
 
 struct Entry {
     kind: Kind,
-    /// `None` while it is queued.
-    worker: Option<WorkerId>,
+    run: Run,
+    place: Place,
     /// Calls that are waiting on it. The lease runs only while there are none.
     holds: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Queued(Ticket),
+    On(WorkerId),
+    /// An earlier farm placed it, and its worker has not come back yet.
+    Missing,
 }
 
 pub struct Scheduler {
     bounds: Bounds,
     episodes: HashMap<EpisodeId, Entry>,
     queue: Queue,
+    shares: Shares,
     fleet: Fleet,
+    /// The group that `Timer::Reservation` is for.
+    reserving: Option<Ticket>,
     timers: Deadlines<Timer>,
     decisions: VecDeque<Decision>,
 }
 
 impl Scheduler {
-    pub fn new(bounds: Bounds) -> Self {
+    pub fn new(bounds: Bounds, quotas: Quotas) -> Self {
         let (episodes, queue, fleet, decisions) = Default::default();
-        Self { bounds, episodes, queue, fleet, timers: Deadlines::new(), decisions }
+        let (shares, timers) = (Shares::new(quotas), Deadlines::new());
+        Self { bounds, episodes, queue, shares, fleet, reserving: None, timers, decisions }
     }
 
     pub fn next_decision(&mut self) -> Option<Decision> {
@@ -126,58 +119,67 @@ impl Scheduler {
         self.queue.len()
     }
 
-    pub fn placed(&self) -> usize {
-        self.episodes.len() - self.queue.len()
+    /// Those that have an episode, placed or queued.
+    pub fn runs(&self) -> impl Iterator<Item = (&Run, &Account)> {
+        self.shares.runs()
     }
 
-    /// Those of every worker that has not been given up.
-    pub fn runtimes(&self) -> impl Iterator<Item = &Runtime> {
-        self.fleet.runtimes()
+    /// The runtimes that the queue is waiting for.
+    pub fn wanted_runtimes<'a>(&'a self) -> BTreeSet<&'a Runtime> {
+        let heads = self.queue.heads(Kind::Episode).chain(self.queue.heads(Kind::Grade));
+        let lanes = heads.map(|head| &head.request.lane);
+        let runtimes = |lane: &'a Lane| lane.runtime.as_ref().or(self.default_runtime());
+        lanes.flat_map(|lane| runtimes(lane).into_iter().chain(&lane.verifier)).collect()
     }
 
-    pub fn default_runtime(&self) -> Option<&Runtime> {
-        self.fleet.default_runtime()
+    /// How long the oldest request has waited.
+    pub fn longest_wait(&self, now: Time) -> Duration {
+        self.queue.oldest().map_or(Duration::ZERO, |since| now.0.saturating_sub(since.0))
     }
 
-    /// A new episode, with one hold on it.
-    pub fn submit(&mut self, episode: EpisodeId, need: Need, now: Time) -> Result<(), QueueFull> {
-        let runtime = need.runtime.or_else(|| self.default_runtime().cloned());
-        let worker = need.snapshot.and_then(|id| self.fleet.holder(&id, runtime.as_ref()));
-        let lane = Lane { worker, runtime, verifier: need.verifier, kind: need.kind };
-        let best = self.fleet.best_for(&lane);
-        if best.is_none() && self.queue.len() >= self.bounds.queue_size {
-            return Err(QueueFull);
+    /// New episodes, each with one hold on it. They are placed together or not at all.
+    pub fn submit(&mut self, request: Request, now: Time) -> Result<(), Refusal> {
+        let (run, count) = (request.run.clone(), request.episodes.len());
+        let first = request.episodes.first().copied();
+        let Some(ticket) = self.enqueue(request, now)? else { return Ok(()) };
+        // A group that is larger than the whole queue may still wait in it alone.
+        let full = self.queue.len() > self.bounds.queue_size.max(count)
+            || self.queue.has_too_many_lines(&run.client)
+            || self.shares.has_too_many_queued(&run, count);
+        if full {
+            self.withdraw(ticket, now);
+            // The longest wait is about what the whole queue takes, so by then a tenth has gone.
+            let retry_after = (self.longest_wait(now) / 10).clamp(RETRY_AFTER.0, RETRY_AFTER.1);
+            return Err(Refusal::QueueFull { retry_after });
         }
-        self.episodes.insert(episode, Entry { kind: need.kind, worker: None, holds: 1 });
-        match best {
-            Some(worker) => self.place(episode, lane, worker),
-            None => {
-                self.queue.push(episode, lane);
-                self.timers.set(Timer::Wait(episode), now + self.bounds.queue_wait);
-            }
+        if let Some(first) = first {
+            self.timers.set(Timer::Wait(first), now + self.bounds.queue_wait);
         }
+        Ok(())
+    }
+
+    /// As [`Scheduler::submit`], but now or not at all, and ahead of the queue. This is for forks:
+    /// parents that fill the workers would wait for each other's room.
+    pub fn submit_now(&mut self, request: Request) -> Result<(), Refusal> {
+        let (lane, count) = (&request.lane, request.episodes.len());
+        let room = self.fleet.room(lane).min(self.shares.room(&request.run, lane.kind));
+        if room < count {
+            return Err(Refusal::NoRoom { room });
+        }
+        self.enter(&request, Place::Missing);
+        self.place(&request, &[]);
         Ok(())
     }
 
-    /// New episodes for one worker, each with one hold: all of them now, or none. They do not
-    /// queue, because parents that fill a worker would wait for each other's room.
-    pub fn submit_forks(
-        &mut self,
-        forks: &[EpisodeId],
-        worker: WorkerId,
-        runtime: &Runtime,
-    ) -> Result<(), NoRoom> {
-        let room = self.fleet.get(worker).map_or(0, |member| member.room());
-        if room < forks.len() {
-            return Err(NoRoom(room));
+    /// An episode that an earlier farm left on some worker. Nothing holds it yet.
+    pub fn expect(&mut self, episode: EpisodeId, run: Run, kind: Kind, now: Time) {
+        self.shares.add_placed(&run, kind, 1);
+        self.episodes.insert(episode, Entry { kind, run, place: Place::Missing, holds: 0 });
+        self.timers.set(Timer::Wait(episode), now + self.bounds.worker_grace);
+        if kind == Kind::Episode {
+            // Its client, too, needs time to find the farm again.
+            self.timers.set(Timer::Lease(episode), now + self.bounds.lease * 2);
         }
-        let runtime = Some(runtime.clone());
-        let lane = Lane { worker: None, runtime, verifier: None, kind: Kind::Episode };
-        for &fork in forks {
-            self.episodes.insert(fork, Entry { kind: Kind::Episode, worker: None, holds: 1 });
-            self.place(fork, lane.clone(), worker);
-        }
-        Ok(())
     }
 
     /// A call has begun to wait on the episode.
@@ -194,62 +196,23 @@ impl Scheduler {
         entry.holds = entry.holds.saturating_sub(1);
         match (entry.holds, entry.kind) {
             (0, Kind::Episode) => self.timers.set(Timer::Lease(episode), now + self.bounds.lease),
-            (0, Kind::Grade) => self.end(episode, Cause::Unwanted),
+            (0, Kind::Grade) => self.end(episode, Cause::Unwanted, now),
             _ => {}
         }
     }
 
     /// The episode is over, and its worker holds nothing of it.
-    pub fn finish(&mut self, episode: EpisodeId) {
-        if let Some(worker) = self.forget(episode) {
-            self.fleet.vacate(worker, episode);
-            self.fill(worker);
-        }
-    }
-
-    /// A worker has connected, for the first time or again.
-    pub fn join(&mut self, worker: WorkerId, offer: Offer) {
-        self.fleet.add(worker, offer);
-        self.fleet.set_connected(worker, true);
-        self.timers.clear(Timer::Grace(worker));
-        self.fill(worker);
-    }
-
-    /// The worker gets no more episodes that need this runtime, though it offers it.
-    pub fn withhold(&mut self, worker: WorkerId, runtime: &Runtime) {
-        self.fleet.set_withheld(worker, runtime, true);
-    }
-
-    /// Undoes [`Scheduler::withhold`].
-    pub fn restore(&mut self, worker: WorkerId, runtime: &Runtime) {
-        self.fleet.set_withheld(worker, runtime, false);
-        self.fill(worker);
-    }
-
-    pub fn add_snapshot(&mut self, worker: WorkerId, snapshot: SnapshotId) {
-        self.fleet.add_snapshot(worker, snapshot);
-    }
-
-    /// A worker's connection broke. It gets no new episodes, and keeps its own for a while.
-    pub fn disconnect(&mut self, worker: WorkerId, now: Time) {
-        if self.fleet.set_connected(worker, false) {
-            self.timers.set(Timer::Grace(worker), now + self.bounds.worker_grace);
-        }
-    }
-
-    /// A worker is gone for good.
-    pub fn lose(&mut self, worker: WorkerId) {
-        let Some(episodes) = self.fleet.remove(worker) else { return };
-        self.timers.clear(Timer::Grace(worker));
-        for episode in episodes {
-            self.forget(episode);
-            self.decisions.push_back(Decision::End { episode, cause: Cause::WorkerLost });
-        }
-        self.decisions.push_back(Decision::GiveUp(worker));
-        // Another worker on the same machine, such as its successor, has the same snapshots.
-        self.queue.unpin(worker);
-        for other in self.fleet.ids().collect::<Vec<_>>() {
-            self.fill(other);
+    pub fn finish(&mut self, episode: EpisodeId, now: Time) {
+        if let Some(Place::Queued(ticket)) = self.place_of(episode) {
+            for other in self.withdraw(ticket, now).into_iter().filter(|&other| other != episode) {
+                self.decisions.push_back(Decision::End { episode: other, cause: Cause::Unwanted });
+            }
+        } else if let Some(Entry { kind, place, .. }) = self.forget(episode) {
+            if let Place::On(worker) = place {
+                self.fleet.vacate(worker, episode);
+                self.dismiss_if_drained(worker);
+            }
+            self.take_turns(kind, now);
         }
     }
 
@@ -257,45 +220,77 @@ impl Scheduler {
     pub fn tick(&mut self, now: Time) {
         while let Some(timer) = self.timers.take_due(now) {
             match timer {
-                Timer::Wait(episode) => self.end(episode, Cause::QueueTimeout),
-                Timer::Lease(episode) => self.end(episode, Cause::LeaseExpired),
-                Timer::Grace(worker) => self.lose(worker),
+                Timer::Wait(episode) if self.place_of(episode) == Some(Place::Missing) => {
+                    self.forget(episode);
+                    self.decisions.push_back(Decision::End { episode, cause: Cause::WorkerLost });
+                    self.take_all_turns(now);
+                }
+                Timer::Wait(episode) => self.end(episode, Cause::QueueTimeout, now),
+                Timer::Lease(episode) => self.end(episode, Cause::LeaseExpired, now),
+                Timer::Grace(worker) => self.lose(worker, now),
+                Timer::Reservation => self.lapse(now),
             }
         }
     }
 
-    /// An episode that is on a worker keeps its room there until it has been cleared away.
-    fn end(&mut self, episode: EpisodeId, cause: Cause) {
-        if self.episodes.get(&episode).is_some_and(|entry| entry.worker.is_none()) {
-            self.forget(episode);
+    /// Returns the request's ticket, unless it was placed at once.
+    fn enqueue(&mut self, mut request: Request, now: Time) -> Result<Option<Ticket>, Refusal> {
+        let lane = &mut request.lane;
+        lane.runtime = lane.runtime.take().or_else(|| self.default_runtime().cloned());
+        let (kind, count) = (lane.kind, request.episodes.len());
+        // With no worker yet, there is no telling.
+        let capacity = if count > 1 { self.fleet.capacity(lane) } else { None };
+        let most = self.shares.most(&request.run, kind).min(capacity.unwrap_or(usize::MAX));
+        if count > most {
+            return Err(Refusal::TooMany { most });
         }
-        self.decisions.push_back(Decision::End { episode, cause });
+        let ticket = self.queue.next_ticket();
+        self.enter(&request, Place::Queued(ticket));
+        self.shares.add_queued(&request.run, count as isize);
+        self.queue.push(ticket, request, now);
+        self.take_turns(kind, now);
+        Ok(self.queue.holds(ticket).then_some(ticket))
     }
 
-    /// Returns the worker that the episode was on.
-    fn forget(&mut self, episode: EpisodeId) -> Option<WorkerId> {
+    fn enter(&mut self, Request { episodes, run, lane, .. }: &Request, place: Place) {
+        for &episode in episodes {
+            self.episodes
+                .insert(episode, Entry { kind: lane.kind, run: run.clone(), place, holds: 1 });
+        }
+    }
+
+    /// Takes a request out of the queue, and returns its episodes, which are forgotten.
+    fn withdraw(&mut self, ticket: Ticket, now: Time) -> Vec<EpisodeId> {
+        let Some(Request { episodes, run, lane, .. }) = self.queue.remove(ticket) else {
+            return Vec::new();
+        };
+        self.shares.add_queued(&run, -(episodes.len() as isize));
+        episodes.iter().for_each(|&episode| drop(self.forget(episode)));
+        // It may have kept room from others.
+        self.take_turns(lane.kind, now);
+        episodes
+    }
+
+    /// An episode that is on a worker keeps its room there until it has been cleared away.
+    fn end(&mut self, episode: EpisodeId, cause: Cause, now: Time) {
+        let ended = match self.place_of(episode) {
+            Some(Place::Queued(ticket)) => self.withdraw(ticket, now),
+            _ => vec![episode],
+        };
+        self.decisions.extend(ended.into_iter().map(|episode| Decision::End { episode, cause }));
+    }
+
+    fn place_of(&self, episode: EpisodeId) -> Option<Place> {
+        self.episodes.get(&episode).map(|entry| entry.place)
+    }
+
+    fn forget(&mut self, episode: EpisodeId) -> Option<Entry> {
         let entry = self.episodes.remove(&episode)?;
-        self.queue.remove(episode);
         self.timers.clear(Timer::Wait(episode));
         self.timers.clear(Timer::Lease(episode));
-        entry.worker
-    }
-
-    fn fill(&mut self, worker: WorkerId) {
-        while let Some(member) = self.fleet.get(worker)
-            && let Some((episode, lane)) = self.queue.pop(worker, |lane| member.fits(lane))
-        {
-            self.timers.clear(Timer::Wait(episode));
-            self.place(episode, lane, worker);
+        if !matches!(entry.place, Place::Queued(_)) {
+            self.shares.add_placed(&entry.run, entry.kind, -1);
         }
-    }
-
-    fn place(&mut self, episode: EpisodeId, lane: Lane, worker: WorkerId) {
-        if let Some(entry) = self.episodes.get_mut(&episode)
-            && let Some(runtime) = self.fleet.occupy(worker, episode, lane)
-        {
-            entry.worker = Some(worker);
-            self.decisions.push_back(Decision::Place { episode, worker, runtime });
-        }
+        Some(entry)
     }
 }

@@ -1,24 +1,25 @@
 //! The gRPC services on one listener, and how their connections are tuned.
 
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::Request;
-use futures::{Stream, StreamExt, TryStreamExt};
+use futures::StreamExt;
+use futures::TryStreamExt;
 use rollfarm_proto::v1::farm_server::FarmServer;
 use rollfarm_proto::worker::dispatch_server::DispatchServer;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::body::Body;
 use tonic::service::interceptor::InterceptedService;
-use tonic::transport::server::{Connected, Server};
-use tonic_health::server::HealthReporter;
+use tonic::transport::server::Server;
+use tonic_health::pb::health_server::HealthServer;
+use tonic_health::server::{HealthReporter, HealthService};
 use tower::util::MapRequestLayer;
 
 use crate::api::auth::Gate;
 use crate::config::MAX_MESSAGE_BYTES;
+use crate::connections::Connections;
 use crate::episodes::Farm;
 use crate::{api, dispatch};
 
@@ -38,24 +39,18 @@ const PING_EVERY: Duration = Duration::from_secs(60);
 /// Long, because a blocking client answers only while it is in a call.
 const PING_PATIENCE: Duration = Duration::from_secs(300);
 
-/// An error from `accept`, such as running out of descriptors, would otherwise be met again at once.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-
 /// The calls that take the end of their requests for the end of some bytes.
 const BYTE_STREAMS: [&str; 3] = ["/StreamStep", "/Forward", "/Pipe"];
 
 /// Returns the server, which runs until `stop` and the end of its last connection.
-pub async fn server<Io>(
-    connections: impl Stream<Item = io::Result<Io>> + Send + 'static,
+pub fn server(
+    connections: Connections,
     farm: Arc<Farm>,
     (clients, workers): (Gate, Gate),
+    health: HealthReporter,
     stop: CancellationToken,
-) -> anyhow::Result<(impl Future<Output = ()> + Send + 'static, HealthReporter)>
-where
-    Io: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
-{
-    let (health, health_service) = tonic_health::server::health_reporter();
-    health.set_serving::<FarmServer<api::Service>>().await;
+) -> anyhow::Result<impl Future<Output = ()> + Send + 'static> {
+    let health_service = HealthServer::new(HealthService::from_health_reporter(health));
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(rollfarm_proto::v1::DESCRIPTORS)
@@ -79,20 +74,13 @@ where
         .add_service(InterceptedService::new(reflection().build_v1alpha()?, clients.clone()))
         .add_service(InterceptedService::new(api, clients))
         .add_service(InterceptedService::new(dispatch, workers));
-    let connections = connections.filter_map(async |connection| {
-        if let Err(error) = &connection {
-            tracing::warn!("cannot accept a connection: {error}");
-            tokio::time::sleep(ACCEPT_PAUSE).await;
-        }
-        connection.ok().map(io::Result::Ok)
-    });
-    let serving = router.serve_with_incoming_shutdown(connections.boxed(), stop.cancelled_owned());
-    let serving = async {
+    let connections = connections.map(std::io::Result::Ok);
+    let serving = router.serve_with_incoming_shutdown(connections, stop.cancelled_owned());
+    Ok(async {
         if let Err(error) = serving.await {
             tracing::error!("the gRPC port failed: {error}");
         }
-    };
-    Ok((serving, health))
+    })
 }
 
 /// tonic reports a cancelled request stream as one that has ended, and a program would then take

@@ -9,76 +9,73 @@ pub mod token;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::join_all;
 use rollfarm_proto::v1::farm_server::FarmServer;
 use tokio::net::{TcpListener, UnixListener};
 use tokio_stream::wrappers::UnixListenerStream;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
-use tonic::transport::server::TcpIncoming;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
 pub use self::own_worker::OwnWorker;
 pub use self::private::Private;
-use crate::api::auth::{Gate, Token};
+use crate::api::auth::{Access, Gate, Token};
 use crate::config::Config;
+use crate::connections::{self, Connections};
 use crate::episodes::{Ending, Farm};
 use crate::{api, http};
-
-/// A connection that has been idle this long is probed, so that a dead machine's calls are dropped.
-const TCP_KEEPALIVE: Duration = Duration::from_secs(30);
-const TCP_PROBE_EVERY: Duration = Duration::from_secs(5);
 
 /// How long the last responses have to reach their clients at shutdown.
 const LAST_RESPONSES: Duration = Duration::from_millis(500);
 
-pub enum Listeners {
-    Tcp {
-        grpc: TcpListener,
-        http: TcpListener,
-        token: Token,
-    },
-    /// Whoever can reach the socket may use the farm.
-    Unix(UnixListener),
+/// Where a farm that is not private listens.
+pub struct Ports {
+    pub grpc: TcpListener,
+    pub http: TcpListener,
+    pub access: Access,
 }
 
 pub struct Server {
     farm: Arc<Farm>,
     health: HealthReporter,
-    /// Lets in the worker that this server starts, and no worker that another has left behind.
+    /// Tells the worker that this server starts from those that earlier ones have left behind.
     own_token: Token,
     stop: CancellationToken,
-    grpc: AbortOnDropHandle<()>,
+    grpc: Vec<AbortOnDropHandle<()>>,
     http: Option<AbortOnDropHandle<()>>,
 }
 
 impl Server {
-    pub async fn start(config: Config, listeners: Listeners) -> anyhow::Result<Self> {
+    /// With `ports`, it takes over the episodes that an earlier farm has left in its records.
+    pub async fn start(config: Config, ports: Option<Ports>) -> anyhow::Result<Self> {
+        let tls = if ports.is_some() { connections::load(&config.worker.tls)? } else { None };
+        let metrics = ports.is_some().then(http::metrics::install).transpose()?;
+        let farm = Farm::start(config, ports.is_some()).await?;
+        let health = HealthReporter::new();
+        health.set_serving::<FarmServer<api::Service>>().await;
         let (own_token, stop) = (Token::random(), CancellationToken::new());
-        match listeners {
-            Listeners::Unix(listener) => {
-                let farm = Farm::start(config).await?;
-                let (connections, gates) =
-                    (UnixListenerStream::new(listener), (Gate::Open, Gate::Open));
-                let (grpc, health) =
-                    grpc::server(connections, farm.clone(), gates, stop.clone()).await?;
-                Ok(Self { farm, health, own_token, stop, grpc: spawn(grpc), http: None })
-            }
-            Listeners::Tcp { grpc, http, token } => {
-                let metrics = http::metrics::install()?;
-                let farm = Farm::start(config).await?;
-                let connections = TcpIncoming::from(grpc)
-                    .with_nodelay(Some(true))
-                    .with_keepalive(Some(TCP_KEEPALIVE))
-                    .with_keepalive_interval(Some(TCP_PROBE_EVERY));
-                let workers = Gate::Workers { any: token.clone(), own: own_token.clone() };
-                let gates = (Gate::Clients(token.clone()), workers);
-                let (grpc, health) =
-                    grpc::server(connections, farm.clone(), gates, stop.clone()).await?;
-                let http = Some(spawn(http::serve(http, farm.clone(), token, metrics)));
-                Ok(Self { farm, health, own_token, stop, grpc: spawn(grpc), http })
-            }
+        let mut server = Self { farm, health, own_token, stop, grpc: Vec::new(), http: None };
+        if let Some((Ports { grpc, http, access }, metrics)) = ports.zip(metrics) {
+            let access = Arc::new(access);
+            let gates = (Gate::Clients(access.clone()), Gate::Workers(access.clone()));
+            server.serve(connections::over_tcp(grpc, tls.as_ref(), "h2"), gates)?;
+            let http = connections::over_tcp(http, tls.as_ref(), "http/1.1");
+            server.http = Some(spawn(http::serve(http, server.farm.clone(), access, metrics)));
         }
+        Ok(server)
+    }
+
+    /// Whoever can reach the socket may use the farm.
+    fn serve_socket(&mut self, listener: UnixListener) -> anyhow::Result<()> {
+        let gate = Gate::Socket(self.own_token.clone());
+        self.serve(connections::accepted(UnixListenerStream::new(listener)), (gate.clone(), gate))
+    }
+
+    fn serve(&mut self, connections: Connections, gates: (Gate, Gate)) -> anyhow::Result<()> {
+        let (farm, health, stop) = (self.farm.clone(), self.health.clone(), self.stop.clone());
+        self.grpc.push(spawn(grpc::server(connections, farm, gates, health, stop)?));
+        Ok(())
     }
 
     /// The runtime of an episode that names none, if that is known yet.
@@ -102,9 +99,22 @@ impl Server {
         self.farm.lose_workers(|_| true);
         self.stop.cancel();
         if !private {
-            let _ = tokio::time::timeout(LAST_RESPONSES, self.grpc).await;
+            let _ = tokio::time::timeout(LAST_RESPONSES, join_all(self.grpc)).await;
         }
         Ok(records?)
+    }
+
+    /// Exits, and leaves the episodes on their workers for the next farm. It serves to the last
+    /// moment and tidies nothing away, so the next farm finds what it would after a crash.
+    pub async fn hand_over(&self) -> ! {
+        let synced = match self.farm.recorder() {
+            Some(recorder) => recorder.flush().await.and(recorder.sync()),
+            None => Ok(()),
+        };
+        if let Err(error) = &synced {
+            tracing::error!("{error}");
+        }
+        std::process::exit(synced.is_err().into())
     }
 }
 

@@ -1,12 +1,12 @@
 //! A farm and its worker inside one process, for one client.
 
 use anyhow::{Context, anyhow};
-use rollfarm_worker::OnLoss;
+use rollfarm_worker::{OnLoss, Signals};
 use tokio::task::JoinHandle;
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::sync::DropGuard;
 
+use super::Server;
 use super::socket::Socket;
-use super::{Listeners, Server};
 use crate::config::Config;
 use crate::isolation::FOR_UNTRUSTED;
 
@@ -26,12 +26,16 @@ impl Private {
         {
             settings.worker.runtimes = starting_with(runtime);
         }
-        let (socket, listener) = Socket::bind(&settings.worker.state_dir)?;
-        let server = Server::start(config, Listeners::Unix(listener)).await?;
-        let (url, stop, farm) = (socket.url.clone(), CancellationToken::new(), server.farm.clone());
-        let stop_worker = stop.clone().drop_guard();
+        let (socket, listener) = Socket::bind(&settings.worker.state_dir, None)?;
+        let mut server = Server::start(config, None).await?;
+        server.serve_socket(listener)?;
+        let (url, token, farm) =
+            (socket.url.clone(), server.own_token.clone(), server.farm.clone());
+        let signals = Signals::default();
+        let stop_worker = signals.stop.clone().drop_guard();
         let mut worker = tokio::spawn(async move {
-            let result = rollfarm_worker::run(settings, &url, None, OnLoss::Redial, stop).await;
+            let token = Some(token.reveal());
+            let result = rollfarm_worker::run(settings, &url, token, OnLoss::Redial, signals).await;
             farm.lose_workers(|_| true);
             result
         });

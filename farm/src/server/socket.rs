@@ -1,4 +1,4 @@
-//! A private farm's Unix socket, in a folder that only its user can enter.
+//! A farm's Unix socket, in a folder that only its user can enter.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
@@ -20,14 +20,15 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn bind(state_dir: &Path) -> anyhow::Result<(Self, UnixListener)> {
+    /// With a `name`, its path is the same each time, unless `state_dir` is too deep for a socket.
+    pub fn bind(state_dir: &Path, name: Option<&str>) -> anyhow::Result<(Self, UnixListener)> {
         let parent = std::path::absolute(state_dir.join("sockets"))?;
-        Self::bind_in(&parent).with_context(|| {
+        Self::bind_in(&parent, name).with_context(|| {
             format!("cannot make a socket in {}; set `worker.state_dir`", parent.display())
         })
     }
 
-    fn bind_in(parent: &Path) -> io::Result<(Self, UnixListener)> {
+    fn bind_in(parent: &Path, name: Option<&str>) -> io::Result<(Self, UnixListener)> {
         let mut turn = None;
         let parent = if parent.to_str().is_some_and(|path| path.len() <= MAX_PARENT_BYTES) {
             DirBuilder::new().recursive(true).mode(0o700).create(parent)?;
@@ -39,10 +40,13 @@ impl Socket {
         } else {
             PathBuf::from("/tmp")
         };
-        let folder = tempfile::Builder::new()
-            .prefix("rollfarm-")
-            .permissions(Permissions::from_mode(0o700))
-            .tempdir_in(parent)?;
+        let mut builder = tempfile::Builder::new();
+        builder.prefix("rollfarm-").permissions(Permissions::from_mode(0o700));
+        let name = name.filter(|name| turn.is_some() && !parent.join(name).exists());
+        if let Some(name) = name {
+            builder.prefix(name).rand_bytes(0);
+        }
+        let folder = builder.tempdir_in(parent)?;
         let alive = File::open(folder.path())?;
         // Where folders cannot be locked, none is swept either.
         let _ = alive.lock();

@@ -1,37 +1,56 @@
-//! Where `serve` gets its token.
+//! Where `serve` gets its tokens.
 
 use std::fs::{self, DirBuilder};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use tempfile::NamedTempFile;
 
-use crate::api::auth::Token;
+use crate::api::auth::{Access, Token};
 use crate::config::{self, Config};
+use crate::scheduler::Client;
 
-/// ROLLFARM_TOKEN, or else what the token file holds, and then also that file. A missing file is
-/// made, so the token stays the same across restarts.
-pub fn find_or_make(config: &Config) -> anyhow::Result<(Token, Option<PathBuf>)> {
-    if let Some(text) = config::token() {
-        return Ok((Token::new(&text).context("ROLLFARM_TOKEN is not a token")?, None));
+/// Every token, and the file that holds the farm's own if that is not ROLLFARM_TOKEN. A missing
+/// file is made, so a token stays the same across restarts.
+pub fn find_or_make(config: &Config) -> anyhow::Result<(Access, Option<PathBuf>)> {
+    let (own, own_file) = match config::token() {
+        Some(text) => (Token::new(&text).context("ROLLFARM_TOKEN is not a token")?, None),
+        None => {
+            let default = || config.worker.worker.state_dir.join("token");
+            let file = std::path::absolute(config.farm.token_file.clone().unwrap_or_else(default))?;
+            (read(&file, "`farm.token_file` or ROLLFARM_TOKEN")?, Some(file))
+        }
+    };
+    let mut access = Access { clients: vec![(Client::OPERATOR.into(), own.clone())], workers: own };
+    let unique = |access: &Access, file: &Path, key: &str| {
+        let token = read(&std::path::absolute(file)?, key)?;
+        let is_taken = access.client(token.reveal().as_bytes()).is_some();
+        ensure!(!is_taken, "{key} holds the token of another; give each a token of its own");
+        Ok(token)
+    };
+    for (name, terms) in &config.clients {
+        if let Some(file) = &terms.token_file {
+            let token = unique(&access, file, &format!("`clients.{name}.token_file`"))?;
+            access.clients.push((name.as_str().into(), token));
+        }
     }
-    let default = || config.worker.worker.state_dir.join("token");
-    let file = std::path::absolute(config.farm.token_file.clone().unwrap_or_else(default))?;
-    let text = match fs::read_to_string(&file) {
-        Err(error) if error.kind() == ErrorKind::NotFound => make(&file),
+    if let Some(file) = &config.farm.worker_token_file {
+        access.workers = unique(&access, file, "`farm.worker_token_file`")?;
+    }
+    Ok((access, own_file))
+}
+
+fn read(file: &Path, key: &str) -> anyhow::Result<Token> {
+    let text = match fs::read_to_string(file) {
+        Err(error) if error.kind() == ErrorKind::NotFound => make(file),
         read => read,
     };
-    let text = text.with_context(|| {
-        format!(
-            "cannot keep a token in {}; set `farm.token_file` or ROLLFARM_TOKEN",
-            file.display()
-        )
-    })?;
-    let token = Token::new(text.trim_start_matches('\u{feff}').trim())
-        .with_context(|| format!("{} does not hold a token", file.display()))?;
-    Ok((token, Some(file)))
+    let text =
+        text.with_context(|| format!("cannot keep a token in {}; set {key}", file.display()))?;
+    Token::new(text.trim_start_matches('\u{feff}').trim())
+        .with_context(|| format!("{} does not hold a token", file.display()))
 }
 
 /// If two farms start at once, both get the token of the first.

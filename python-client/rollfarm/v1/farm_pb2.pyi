@@ -13,7 +13,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("version", "runtimes", "default_runtime", "default_image", "records", "lease_seconds", "max_message_bytes")
+    __slots__ = ("version", "runtimes", "default_runtime", "default_image", "records", "lease_seconds", "max_message_bytes", "redial_seconds")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     RUNTIMES_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_RUNTIME_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class DescribeResponse(_message.Message):
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REDIAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     version: str
     runtimes: _containers.RepeatedScalarFieldContainer[str]
     default_runtime: str
@@ -28,23 +29,26 @@ class DescribeResponse(_message.Message):
     records: str
     lease_seconds: float
     max_message_bytes: int
-    def __init__(self, version: _Optional[str] = ..., runtimes: _Optional[_Iterable[str]] = ..., default_runtime: _Optional[str] = ..., default_image: _Optional[str] = ..., records: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., max_message_bytes: _Optional[int] = ...) -> None: ...
+    redial_seconds: float
+    def __init__(self, version: _Optional[str] = ..., runtimes: _Optional[_Iterable[str]] = ..., default_runtime: _Optional[str] = ..., default_image: _Optional[str] = ..., records: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., max_message_bytes: _Optional[int] = ..., redial_seconds: _Optional[float] = ...) -> None: ...
 
 class EpisodeOptions(_message.Message):
-    __slots__ = ("run", "runtime", "untrusted", "seed", "metadata", "attempt")
+    __slots__ = ("run", "runtime", "untrusted", "seed", "metadata", "attempt", "priority")
     RUN_FIELD_NUMBER: _ClassVar[int]
     RUNTIME_FIELD_NUMBER: _ClassVar[int]
     UNTRUSTED_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     run: str
     runtime: str
     untrusted: bool
     seed: int
     metadata: str
     attempt: int
-    def __init__(self, run: _Optional[str] = ..., runtime: _Optional[str] = ..., untrusted: _Optional[bool] = ..., seed: _Optional[int] = ..., metadata: _Optional[str] = ..., attempt: _Optional[int] = ...) -> None: ...
+    priority: int
+    def __init__(self, run: _Optional[str] = ..., runtime: _Optional[str] = ..., untrusted: _Optional[bool] = ..., seed: _Optional[int] = ..., metadata: _Optional[str] = ..., attempt: _Optional[int] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class OpenEpisodeRequest(_message.Message):
     __slots__ = ("request_id", "task", "snapshot_id", "options")
@@ -67,6 +71,34 @@ class OpenEpisodeResponse(_message.Message):
     runtime: str
     outcome: _episode_pb2.Outcome
     def __init__(self, episode_id: _Optional[str] = ..., runtime: _Optional[str] = ..., outcome: _Optional[_Union[_episode_pb2.Outcome, _Mapping]] = ...) -> None: ...
+
+class OpenGroupRequest(_message.Message):
+    __slots__ = ("episode", "count")
+    EPISODE_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    episode: OpenEpisodeRequest
+    count: int
+    def __init__(self, episode: _Optional[_Union[OpenEpisodeRequest, _Mapping]] = ..., count: _Optional[int] = ...) -> None: ...
+
+class OpenGroupResponse(_message.Message):
+    __slots__ = ("group_id", "episodes")
+    GROUP_ID_FIELD_NUMBER: _ClassVar[int]
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    group_id: str
+    episodes: _containers.RepeatedCompositeFieldContainer[OpenEpisodeResponse]
+    def __init__(self, group_id: _Optional[str] = ..., episodes: _Optional[_Iterable[_Union[OpenEpisodeResponse, _Mapping]]] = ...) -> None: ...
+
+class AttachRequest(_message.Message):
+    __slots__ = ("episode_id",)
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    episode_id: str
+    def __init__(self, episode_id: _Optional[str] = ...) -> None: ...
+
+class AttachResponse(_message.Message):
+    __slots__ = ("episode",)
+    EPISODE_FIELD_NUMBER: _ClassVar[int]
+    episode: OpenEpisodeResponse
+    def __init__(self, episode: _Optional[_Union[OpenEpisodeResponse, _Mapping]] = ...) -> None: ...
 
 class StepRequest(_message.Message):
     __slots__ = ("request_id", "episode_id", "action", "input")
@@ -210,5 +242,73 @@ class FlushRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class FlushResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetStatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetStatusResponse(_message.Message):
+    __slots__ = ("workers", "runs", "queued", "queue_size", "longest_wait_seconds")
+    class Worker(_message.Message):
+        __slots__ = ("name", "state", "runtimes", "episodes", "max_episodes", "grades", "max_grades", "slots", "ready_sandboxes", "memory_bytes", "free_memory_bytes", "short_of")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        STATE_FIELD_NUMBER: _ClassVar[int]
+        RUNTIMES_FIELD_NUMBER: _ClassVar[int]
+        EPISODES_FIELD_NUMBER: _ClassVar[int]
+        MAX_EPISODES_FIELD_NUMBER: _ClassVar[int]
+        GRADES_FIELD_NUMBER: _ClassVar[int]
+        MAX_GRADES_FIELD_NUMBER: _ClassVar[int]
+        SLOTS_FIELD_NUMBER: _ClassVar[int]
+        READY_SANDBOXES_FIELD_NUMBER: _ClassVar[int]
+        MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+        FREE_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+        SHORT_OF_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        state: str
+        runtimes: _containers.RepeatedScalarFieldContainer[str]
+        episodes: int
+        max_episodes: int
+        grades: int
+        max_grades: int
+        slots: int
+        ready_sandboxes: int
+        memory_bytes: int
+        free_memory_bytes: int
+        short_of: str
+        def __init__(self, name: _Optional[str] = ..., state: _Optional[str] = ..., runtimes: _Optional[_Iterable[str]] = ..., episodes: _Optional[int] = ..., max_episodes: _Optional[int] = ..., grades: _Optional[int] = ..., max_grades: _Optional[int] = ..., slots: _Optional[int] = ..., ready_sandboxes: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., free_memory_bytes: _Optional[int] = ..., short_of: _Optional[str] = ...) -> None: ...
+    class Run(_message.Message):
+        __slots__ = ("name", "client", "episodes", "grades", "queued")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        CLIENT_FIELD_NUMBER: _ClassVar[int]
+        EPISODES_FIELD_NUMBER: _ClassVar[int]
+        GRADES_FIELD_NUMBER: _ClassVar[int]
+        QUEUED_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        client: str
+        episodes: int
+        grades: int
+        queued: int
+        def __init__(self, name: _Optional[str] = ..., client: _Optional[str] = ..., episodes: _Optional[int] = ..., grades: _Optional[int] = ..., queued: _Optional[int] = ...) -> None: ...
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    workers: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Worker]
+    runs: _containers.RepeatedCompositeFieldContainer[GetStatusResponse.Run]
+    queued: int
+    queue_size: int
+    longest_wait_seconds: float
+    def __init__(self, workers: _Optional[_Iterable[_Union[GetStatusResponse.Worker, _Mapping]]] = ..., runs: _Optional[_Iterable[_Union[GetStatusResponse.Run, _Mapping]]] = ..., queued: _Optional[int] = ..., queue_size: _Optional[int] = ..., longest_wait_seconds: _Optional[float] = ...) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = ("worker",)
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    def __init__(self, worker: _Optional[str] = ...) -> None: ...
+
+class DrainResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

@@ -79,7 +79,7 @@ def test_a_runtime_goes_to_the_workers_on_which_it_works(serve, no_docker):
     server.start_worker(config, env={"DOCKER_HOST": os.environ.get("DOCKER_HOST")})
     rpc = Rpc(server)
     with rpc.channel:
-        rpc.await_metric('rollfarm_workers{state="connected"}', 2)
+        rpc.await_metric('rollfarm_workers{state="ready"}', 2)
     farm.grade([(task(), None)] * 3, runtime="docker")
     farm.grade([(task("docker"), None)] * 3)
     ends = [(row["worker"], row["status"]) for row in rows(server, farm, "default")]

@@ -92,7 +92,7 @@ def test_metrics_count_what_happened(own_rpc):
         'rollfarm_episodes_total{status="task_error"}': 1,
         'rollfarm_step_seconds_count{kind="exec"}': 3,
         'rollfarm_step_seconds_bucket{kind="exec",le="+Inf"}': 3,
-        'rollfarm_workers{state="connected"}': 1,
+        'rollfarm_workers{state="ready"}': 1,
         "rollfarm_episode_start_seconds_count": 2,
         "rollfarm_queue_wait_seconds_count": 3,
         "rollfarm_queued_episodes": 0,

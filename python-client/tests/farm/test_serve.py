@@ -128,7 +128,7 @@ def test_the_worker_of_a_killed_farm_does_not_stay_on_for_the_next(own_rpc):
     killed.kill()
     rpc = own_rpc(like=killed)
     await_exit(worker)
-    assert rpc.metrics()['rollfarm_workers{state="connected"}'] == 1
+    assert rpc.metrics()['rollfarm_workers{state="ready"}'] == 1
 
 
 def private(cli):

@@ -10,7 +10,7 @@ from harness.cable import Cable
 from harness.rpc import checked_by, ending
 from rollfarm.v1 import farm_pb2
 
-CONNECTED = 'rollfarm_workers{state="connected"}'
+CONNECTED = 'rollfarm_workers{state="ready"}'
 DISCONNECTED = 'rollfarm_workers{state="disconnected"}'
 LOST = ("farm_error", "worker_lost", None)
 

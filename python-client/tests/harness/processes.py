@@ -39,6 +39,9 @@ def end(process):
     """Asks the process to stop, then kills what is left of its group."""
     if process.poll() is None:
         process.terminate()
+        if "worker" in process.args:
+            # Or it would wait for its episodes.
+            process.send_signal(signal.SIGINT)
         process.send_signal(signal.SIGCONT)
         with suppress(subprocess.TimeoutExpired):
             process.wait(STOP_SECONDS)

@@ -16,6 +16,7 @@ use nix::unistd::Pid;
 
 use crate::cgroup::{cpu_time, read_anew};
 use crate::folder;
+use crate::init::Stat;
 use crate::jail::mounts;
 use crate::wire::HOST_CPU_ACCOUNT;
 
@@ -120,8 +121,7 @@ pub async fn await_no_strays(proc: &Path, spawner: Pid, init: Pid) -> io::Result
     let is_stray = |name: &CString| {
         let pid = name.to_str().ok()?.parse::<i32>().ok().filter(|pid| *pid != 1)?;
         let stat = std::fs::read(proc.join(format!("{pid}/stat"))).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        let parent: i32 = stat.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()?;
+        let parent = Stat::parse(&String::from_utf8_lossy(&stat))?.parent.as_raw();
         Some(pid == init.as_raw() || ![1, spawner.as_raw()].contains(&parent))
     };
     let deadline = Instant::now() + STRAY_PATIENCE;

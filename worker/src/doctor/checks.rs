@@ -226,7 +226,7 @@ async fn say(sandbox: &Sandbox, command: &str) -> Result<Ran, Loss> {
 
 async fn say_within(sandbox: &Sandbox, command: &str, milliseconds: u64) -> Result<Ran, Loss> {
     let bounds =
-        Bounds { timeout_milliseconds: milliseconds, cpu_milliseconds: 0, output_bytes: 4096 };
+        Bounds { timeout_milliseconds: milliseconds, output_bytes: 4096, ..Bounds::default() };
     let command = Bytes::copy_from_slice(command.as_bytes());
     let shell = guest::Shell { context: None, bounds: Some(bounds), command };
     sandbox.run(request::Kind::Shell(shell), Bytes::new()).await

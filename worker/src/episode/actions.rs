@@ -18,7 +18,6 @@ use crate::session::{Broken, Ticket};
 
 pub struct Action {
     pub kind: action::Kind,
-    pub index: u32,
     pub input: Bytes,
     pub streamed: bool,
     pub ticket: Ticket,
@@ -48,26 +47,19 @@ impl<'a> Actions<'a> {
 
     /// Starts a step that must be over by `deadline`.
     pub fn start(&mut self, action: Action, deadline: Instant) -> Running<'a> {
-        let Action { kind, index, input, streamed, ticket } = action;
+        let Action { kind, input, streamed, ticket } = action;
         let (started, stop) = (self.started, self.stop);
         let (sandbox, output_bytes) = (&started.sandbox, started.limits().output_bytes);
-        let finish = move |ticket, mut taken: Taken| {
-            taken.observation.index = index;
-            (ticket, taken)
-        };
         match kind {
             action::Kind::StartTerminal(start) => {
                 let request = program::terminal(start, started.stage.context());
-                ready(finish(ticket, self.terminals.start(sandbox, request))).boxed()
+                ready((ticket, self.terminals.start(sandbox, request))).boxed()
             }
             action::Kind::UseTerminal(action)
                 if let Some(terminal) = self.terminals.get(action.terminal) =>
             {
                 Box::pin(async move {
-                    finish(
-                        ticket,
-                        terminal.use_once(sandbox, action, input, output_bytes, stop).await,
-                    )
+                    (ticket, terminal.use_once(sandbox, action, input, output_bytes, stop).await)
                 })
             }
             kind => {
@@ -85,7 +77,7 @@ impl<'a> Actions<'a> {
                         })
                     };
                     let Some(Ok(pipe)) = stop.run_until_cancelled(opening).await else {
-                        return finish(ticket, Taken::stopped());
+                        return (ticket, Taken::stopped());
                     };
                     let time_left = deadline.saturating_duration_since(Instant::now());
                     let defaults =
@@ -94,7 +86,7 @@ impl<'a> Actions<'a> {
                         Some(job) => step::run(sandbox, job, input, pipe, stop).await,
                         None => Taken::cannot_run("this action is not a program".into()),
                     };
-                    finish(ticket, taken)
+                    (ticket, taken)
                 })
             }
         }

@@ -23,7 +23,7 @@ pub async fn forward(sandbox: &Sandbox, port: u32, ticket: Ticket, stop: &Cancel
     let why = match connected {
         Some(Ok(Ok(call))) => {
             stop.run_until_cancelled(async { carry(call, ticket.pipe().await?).await }).await;
-            return ticket.answer(reply::Kind::Forwarded(true));
+            return ticket.answer(reply::Kind::Done(true));
         }
         Some(Ok(Err(why))) => why,
         Some(Err(_)) => "it did not answer".into(),

@@ -16,6 +16,7 @@ use tonic::Code;
 use super::live::{Ending, Finish, Live, Scene};
 use super::start::{NotStarted, Started, start};
 use super::{Entry, Machine, Order};
+use crate::fault::Fault;
 use crate::session::Ticket;
 use crate::verify::{self, Verdict};
 
@@ -36,11 +37,11 @@ impl Life {
             Ok(started) => started,
             Err(reply) => return self.leave(Some(ticket), reply),
         };
-        let verifying =
-            started.stage.egress.during(&started.sandbox, self.verify(&started, grade.answer));
-        let verdict = verifying.await;
+        let Started { stage, sandbox, .. } = &started;
+        let verifying = self.unless_cancelled(verify::run(stage, sandbox, grade.answer));
+        let verdict = stage.egress.during(sandbox, verifying).await;
         let opened = Some(started.opened.clone());
-        let ended = Ended { opened, ..conclude(&started, verdict).await };
+        let ended = Ended { opened, ..self.conclude(&started, verdict).await };
         self.leave(Some(ticket), reply::Kind::Ended(ended));
     }
 
@@ -50,22 +51,23 @@ impl Life {
             Ok(started) => started,
             Err(reply) => return self.leave(Some(ticket), reply),
         };
+        let counted = self.machine.pressure.count_running();
         ticket.answer(reply::Kind::Opened(started.opened.clone()));
         let running = async {
             let (id, snapshots) = (&self.entry.id, &self.machine.snapshots);
             let stop = &CancellationToken::new();
             let scene = Scene { id, started: &started, snapshots, cancel: &self.cancel, stop };
-            let Finish { ending, steps, end } = Live::new(scene).run(&mut self.inbox).await;
-            (Box::pin(self.judge(&started, ending)).await, steps, end)
+            let Finish { ending, taken, steps, end } = Live::new(scene).run(&mut self.inbox).await;
+            (Box::pin(self.judge(&started, ending)).await, taken, steps, end)
         };
-        let (verdict, steps, mut end) =
+        let (verdict, taken, steps, mut end) =
             started.stage.egress.during(&started.sandbox, running).await;
         // The sandbox is destroyed in the background, but the policy must not act once it is told
         // that the episode is over.
         let kill = timeout(KILL_PATIENCE, started.sandbox.ask(request::Kind::KillAll(KillAll {})));
-        let (_, ended) = Box::pin(join(kill, conclude(&started, verdict))).await;
-        drop(started);
-        let reply = reply::Kind::Ended(ended);
+        let (_, ended) = Box::pin(join(kill, self.conclude(&started, verdict))).await;
+        drop((started, counted));
+        let reply = reply::Kind::Ended(Ended { steps: Some(taken), ..ended });
         steps.into_iter().for_each(|ticket| ticket.answer(reply.clone()));
         if end.is_none() {
             end = self.await_end(&reply).await;
@@ -93,8 +95,7 @@ impl Life {
         Err(reply::Kind::Ended(ended))
     }
 
-    async fn verify(&self, started: &Started, answer: Option<Bytes>) -> Verdict {
-        let verifying = verify::run(&started.stage, &started.sandbox, answer);
+    async fn unless_cancelled(&self, verifying: impl Future<Output = Verdict>) -> Verdict {
         self.cancel.run_until_cancelled(verifying).await.unwrap_or_else(|| unscored("cancelled"))
     }
 
@@ -102,13 +103,14 @@ impl Life {
         match ending {
             Ending::Closed => unscored("closed"),
             Ending::Cancelled => unscored("cancelled"),
-            Ending::Failed(fault) => Verdict { outcome: fault.into(), observation: None },
+            Ending::Failed(fault) => Outcome::from(fault).into(),
             Ending::Wrecked { end_reason, message } => {
-                let outcome = verify::failed(&started.stage.task, end_reason, message);
-                Verdict { outcome, observation: None }
+                verify::failed(&started.stage.task, end_reason, message).into()
             }
             Ending::Verify(limit) => {
-                let mut verdict = self.verify(started, None).await;
+                let verifying = Box::pin(verify::run(&started.stage, &started.sandbox, None));
+                let mut verdict =
+                    self.unless_cancelled(self.machine.pressure.paced(verifying)).await;
                 if let Some(limit) = limit
                     && matches!(verdict.outcome.end_reason.as_str(), "completed" | "closed")
                 {
@@ -117,6 +119,33 @@ impl Life {
                 verdict
             }
         }
+    }
+
+    /// Adds what the episode used to its verdict, and takes back a reward that the machine spoiled.
+    async fn conclude(&self, started: &Started, verdict: Verdict) -> Ended {
+        let Verdict { mut outcome, observation: mut verifier, usage } = verdict;
+        let usage = verify::together(usage, started.sandbox.usage().await);
+        let limits = started.limits();
+        let uses_disk = limits.disk_bytes > limits.memory_bytes / 2;
+        let exhausted = || self.machine.pressure.exhausted(started.since, uses_disk);
+        if outcome.status() == Status::Scored
+            && let Some(lacking) = usage.starved.then_some("memory").or_else(exhausted)
+        {
+            let fault = Fault::Exhausted(format!(
+                "the worker's machine ran out of {lacking} under the episode; \
+                 lower `worker.max_episodes`, or raise `worker.reserve`"
+            ));
+            outcome = Outcome { output: outcome.output, ..fault.into() };
+        }
+        outcome.cpu_seconds = usage.cpu_microseconds as f64 / 1e6;
+        outcome.peak_memory_bytes = usage.peak_memory_bytes;
+        keep_tail(&mut outcome.output);
+        if let Some(verifier) = &mut verifier {
+            verifier.output_truncated |=
+                keep_tail(&mut verifier.stdout) | keep_tail(&mut verifier.stderr);
+        }
+        let refused_connections = started.stage.egress.refused();
+        Ended { outcome: Some(outcome), verifier, refused_connections, ..Ended::default() }
     }
 
     /// Gives every command the same reply until the farm ends the episode too.
@@ -142,27 +171,8 @@ impl Life {
 }
 
 fn unscored(end_reason: &str) -> Verdict {
-    let outcome = Outcome {
-        status: Status::Unscored.into(),
-        end_reason: end_reason.into(),
-        ..Outcome::default()
-    };
-    Verdict { outcome, observation: None }
-}
-
-/// Adds what the episode used to its verdict.
-async fn conclude(started: &Started, verdict: Verdict) -> Ended {
-    let Verdict { mut outcome, observation: mut verifier } = verdict;
-    let usage = started.sandbox.usage().await;
-    outcome.cpu_seconds += usage.cpu_microseconds as f64 / 1e6;
-    outcome.peak_memory_bytes = outcome.peak_memory_bytes.max(usage.peak_memory_bytes);
-    keep_tail(&mut outcome.output);
-    if let Some(verifier) = &mut verifier {
-        verifier.output_truncated |=
-            keep_tail(&mut verifier.stdout) | keep_tail(&mut verifier.stderr);
-    }
-    let refused_connections = started.stage.egress.refused();
-    Ended { outcome: Some(outcome), opened: None, verifier, refused_connections }
+    let (status, end_reason) = (Status::Unscored.into(), end_reason.into());
+    Outcome { status, end_reason, ..Outcome::default() }.into()
 }
 
 fn keep_tail(output: &mut Bytes) -> bool {

@@ -1,5 +1,6 @@
 //! An open episode: decides what each command may do, holds the limits, and says how it ends.
 
+use std::collections::HashSet;
 use std::pin::pin;
 
 use bytes::Bytes;
@@ -29,6 +30,8 @@ use crate::snapshot::Snapshots;
 /// Steps of one episode that may run at once, and likewise its forwarded connections.
 const MAX_AT_ONCE: usize = 256;
 const PAUSED: &str = "the episode is paused; resume it first";
+const REPEATED: &str = "request_id: the step was taken before the farm restarted, and its result \
+                        is in the records";
 
 pub enum Ending {
     Verify(Option<Limit>),
@@ -69,11 +72,16 @@ pub struct Live<'a> {
     lost: Option<Ending>,
     /// Steps that a fault cut short. Their answer is the outcome.
     unanswered: Vec<Ticket>,
+    /// Steps that have finished, and so the next index.
+    taken: u32,
+    /// Those that it has taken a step for. A farm that has restarted does not know them all.
+    requests: HashSet<u128>,
 }
 
 /// How an episode ends, and who waits to hear it.
 pub struct Finish {
     pub ending: Ending,
+    pub taken: u32,
     pub steps: Vec<Ticket>,
     pub end: Option<Ticket>,
 }
@@ -91,6 +99,8 @@ impl<'a> Live<'a> {
             owes_verdict: false,
             lost: None,
             unanswered: Vec::new(),
+            taken: 0,
+            requests: HashSet::new(),
             scene,
         }
     }
@@ -120,20 +130,24 @@ impl<'a> Live<'a> {
             }
         };
         let ending = Box::pin(self.end(mode)).await;
-        Finish { ending, steps: self.unanswered, end }
+        Finish { ending, taken: self.taken, steps: self.unanswered, end }
     }
 
     async fn step(&mut self, step: Step, ticket: Ticket) {
-        let Step { index, action, input, streamed } = step;
+        let Step { request, action, input, streamed } = step;
+        let request = request.first_chunk().copied().map(u128::from_le_bytes);
         let Some(kind) = action.and_then(|action| action.kind) else {
             return ticket.refuse(Code::InvalidArgument, "the step has no action");
         };
+        if request.is_some_and(|request| self.requests.contains(&request)) {
+            return ticket.refuse(Code::AlreadyExists, REPEATED);
+        }
         if let Some(end_reason) = self.takes_no_steps() {
             return ticket.answer(reply::Kind::LimitReached(end_reason.into()));
         }
         match kind {
             action::Kind::Snapshot(_) | action::Kind::Pause(_) | action::Kind::Resume(_) => {
-                Box::pin(self.control(kind, index, ticket)).await;
+                Box::pin(self.control(kind, request, ticket)).await;
             }
             _ if self.paused.is_some() => ticket.refuse(Code::FailedPrecondition, PAUSED),
             _ if self.steps.len() >= MAX_AT_ONCE => {
@@ -145,7 +159,8 @@ impl<'a> Live<'a> {
             }
             kind => match self.budget.take_step(Instant::now()) {
                 Ok(deadline) => {
-                    let action = Action { kind, index, input, streamed, ticket };
+                    self.requests.extend(request);
+                    let action = Action { kind, input, streamed, ticket };
                     self.steps.push(self.actions.start(action, deadline));
                 }
                 Err(limit) => ticket.answer(reply::Kind::LimitReached(limit.end_reason().into())),
@@ -161,8 +176,8 @@ impl<'a> Live<'a> {
     }
 
     /// Takes one of the trainer's own steps. They are not counted, and later commands wait for them.
-    async fn control(&mut self, kind: action::Kind, index: u32, ticket: Ticket) {
-        let began = Instant::now();
+    async fn control(&mut self, kind: action::Kind, request: Option<u128>, ticket: Ticket) {
+        let (began, index) = (Instant::now(), self.taken);
         let Scene { id: episode_id, started, snapshots, .. } = self.scene;
         if matches!(kind, action::Kind::Pause(_)) && !self.steps.is_empty() {
             let message = "the episode has a step running; pause it once that is over";
@@ -190,13 +205,13 @@ impl<'a> Live<'a> {
             self.budget.start_clock(Instant::now());
         }
         match done {
-            Ok(snapshot_id) => ticket.answer(reply::Kind::Stepped(Observation {
-                index,
-                exit_code: Some(0),
-                duration_seconds: began.elapsed().as_secs_f64(),
-                snapshot_id,
-                ..Observation::default()
-            })),
+            Ok(snapshot_id) => {
+                self.requests.extend(request);
+                let (exit_code, duration_seconds) = (Some(0), began.elapsed().as_secs_f64());
+                let done =
+                    Observation { exit_code, duration_seconds, snapshot_id, ..<_>::default() };
+                self.answer_step(ticket, done);
+            }
             Err(loss @ Loss::Policy { end_reason, .. }) => {
                 self.lose(loss);
                 ticket.answer(reply::Kind::LimitReached(end_reason.into()));
@@ -254,7 +269,13 @@ impl<'a> Live<'a> {
             return self.unanswered.push(ticket);
         }
         observation.timed_out |= stopped && self.out_of_time;
-        ticket.answer(reply::Kind::Stepped(observation));
+        self.answer_step(ticket, observation);
+    }
+
+    /// Steps are numbered as they finish, so that one which is refused leaves no gap.
+    fn answer_step(&mut self, ticket: Ticket, observation: Observation) {
+        ticket.answer(reply::Kind::Stepped(Observation { index: self.taken, ..observation }));
+        self.taken += 1;
     }
 
     /// The first loss is the cause; the others follow from it.

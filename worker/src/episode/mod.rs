@@ -16,7 +16,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rollfarm_proto::worker::end::Mode;
-use rollfarm_proto::worker::{Command, Ended, Tried, command, reply};
+use rollfarm_proto::worker::{Ended, command, reply};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -27,6 +27,7 @@ use crate::config::Config;
 use crate::fault::Fault;
 use crate::images::Store;
 use crate::pool::Pool;
+use crate::pressure::Pressure;
 use crate::session::Ticket;
 use crate::snapshot::Snapshots;
 
@@ -36,6 +37,7 @@ pub struct Machine {
     pub pool: Pool,
     pub store: Store,
     pub snapshots: Snapshots,
+    pub pressure: Pressure,
 }
 
 /// Boxed, because a channel keeps room for many messages and most episodes are idle.
@@ -81,24 +83,14 @@ impl Episodes {
         Self { machine, table: Table::default(), tasks, abandoned }
     }
 
+    pub fn ids(&self) -> Vec<String> {
+        self.table.lock().keys().cloned().collect()
+    }
+
     /// Passes a command to its episode, without waiting for anything.
-    pub fn carry_out(&self, command: Command, ticket: Ticket) {
-        let Command { episode_id: id, kind, .. } = command;
-        let Some(kind) = kind else {
-            return ticket.refuse(Code::InvalidArgument, "the command is empty");
-        };
+    pub fn carry_out(&self, id: String, kind: command::Kind, ticket: Ticket) {
         let table = self.table.lock();
         match (table.get(&id), kind) {
-            (_, command::Kind::TryRuntime(runtime)) => {
-                drop(table);
-                let pool = self.machine.pool.clone();
-                self.spawn(async move {
-                    match pool.is_emulated(&runtime.name).await {
-                        Ok(emulated) => ticket.answer(reply::Kind::Tried(Tried { emulated })),
-                        Err(fault) => ticket.refuse(Code::FailedPrecondition, fault.to_string()),
-                    }
-                });
-            }
             (Some(_), command::Kind::Open(_) | command::Kind::Grade(_)) => {
                 ticket.refuse(Code::AlreadyExists, format!("episode {id} is already open"));
             }
@@ -133,7 +125,8 @@ impl Episodes {
         Life { machine: self.machine.clone(), entry, inbox, cancel }
     }
 
-    fn spawn(&self, life: impl Future<Output = ()> + Send + 'static) {
+    /// Runs a task until it ends or the episodes are abandoned.
+    pub fn spawn(&self, life: impl Future<Output = ()> + Send + 'static) {
         // Boxed before it is wrapped: it is large, and each wrapper would copy it.
         self.tasks.spawn(self.abandoned.clone().run_until_cancelled_owned(Box::pin(life)));
     }

@@ -120,7 +120,7 @@ fn bounds(timeout: Duration, output: Output) -> Bounds {
     Bounds {
         // To a guest, zero is no limit.
         timeout_milliseconds: (timeout.as_millis() as u64).max(1),
-        cpu_milliseconds: 0,
         output_bytes: if let Output::Bounded(bytes) = output { bytes } else { 0 },
+        ..Bounds::default()
     }
 }

@@ -35,7 +35,7 @@ pub struct Request<'a> {
 /// Returns the snapshot's id. The sandbox is frozen while it is read, so that no file is torn.
 pub async fn snapshot(request: Request<'_>) -> Result<String, Loss> {
     let Request { started, snapshots, episode_id, index, expire_after, paused } = request;
-    let Started { stage, sandbox, task_digest, opened, untrusted } = started;
+    let Started { stage, sandbox, task_digest, opened, untrusted, .. } = started;
     let (shell, layer) = match paused {
         Some(shell) => (shell, sandbox.diff().await?),
         None => {

@@ -1,6 +1,7 @@
 //! Brings an episode to its first step, from a task or from a snapshot.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use rollfarm_proto::guest::{RestoreShell, request};
@@ -21,6 +22,7 @@ pub struct Started {
     pub task_digest: String,
     pub opened: Opened,
     pub untrusted: bool,
+    pub since: Instant,
 }
 
 impl Started {
@@ -56,7 +58,7 @@ struct Material {
 /// what they do to Python's files, and a cold one would.
 pub async fn start(machine: &Machine, open: Open, warm: bool) -> Result<Started, NotStarted> {
     let Open { owner, runtime, source, task_digest, seed, isolation } = open;
-    let isolation = isolation.unwrap_or_default();
+    let (isolation, since) = (isolation.unwrap_or_default(), Instant::now());
     let material = match source.ok_or_else(|| Fault::internal("the farm sent no task"))? {
         Source::Task(task) => from_task(machine, task, task_digest).await?,
         Source::SnapshotId(id) => from_snapshot(machine, id, &owner, &isolation).await?,
@@ -87,7 +89,7 @@ pub async fn start(machine: &Machine, open: Open, warm: bool) -> Result<Started,
         tracing::warn!("cannot restore a snapshot's shell: {loss}");
     }
     opened.emulated |= sandbox.emulated();
-    Ok(Started { stage, sandbox, task_digest, opened, untrusted: isolation.untrusted })
+    Ok(Started { stage, sandbox, task_digest, opened, untrusted: isolation.untrusted, since })
 }
 
 async fn from_task(machine: &Machine, task: Task, task_digest: String) -> Result<Material, Fault> {

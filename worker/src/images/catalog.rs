@@ -25,12 +25,14 @@ pub enum Source {
     /// `rollfarm image build`.
     Build,
     Snapshot,
+    /// A copy of what another worker has imported, built or found in its Docker.
+    Worker,
 }
 
 impl Source {
     /// Only what the store can get again by itself is ever evicted.
     pub fn is_evictable(self) -> bool {
-        matches!(self, Self::Host | Self::Docker | Self::Registry | Self::Task)
+        matches!(self, Self::Host | Self::Docker | Self::Registry | Self::Task | Self::Worker)
     }
 }
 

@@ -186,7 +186,12 @@ impl Store {
         Ok(layers)
     }
 
-    fn put(&self, key: Key, record: Record, layers: Vec<Layer>) -> Result<Arc<Image>, Fault> {
+    pub(super) fn put(
+        &self,
+        key: Key,
+        record: Record,
+        layers: Vec<Layer>,
+    ) -> Result<Arc<Image>, Fault> {
         let image = self.instantiate(key.clone(), record, layers);
         let image = image.map_err(|error| self.disk_fault(error))?;
         self.0.catalog.put(&key, &image.record).map_err(|error| self.disk_fault(error))?;

@@ -36,7 +36,7 @@ impl Store {
         // An empty chunk is the end. A channel that only closes is a caller that has failed or left.
         let next = move || receiver.blocking_recv().ok_or(ErrorKind::BrokenPipe.into());
         let store = self.clone();
-        let (fed, layer) = tokio::join!(feed, blocking(move || store.take_chunks(next)));
+        let (fed, layer) = tokio::join!(feed, blocking(move || store.take_chunks(None, next)));
         fed.map_err(|error| Fault::Internal(format!("cannot read a layer: {error}")))?;
         self.tidy_soon();
         layer
@@ -44,8 +44,17 @@ impl Store {
 
     /// Stores a layer that may be compressed. Blocks.
     pub(super) fn take_layer(&self, blob: impl Read) -> Result<Layer, Fault> {
+        self.take_layer_as(blob, None)
+    }
+
+    /// With `digest`, the layer is known by that, and not by the digest of these bytes.
+    pub(super) fn take_layer_as(
+        &self,
+        blob: impl Read,
+        digest: Option<String>,
+    ) -> Result<Layer, Fault> {
         let mut tar = decompress(blob)?;
-        self.take_chunks(move || {
+        self.take_chunks(digest, move || {
             let mut chunk = Vec::with_capacity(CHUNK);
             tar.by_ref().take(CHUNK as u64).read_to_end(&mut chunk)?;
             Ok(chunk.into())
@@ -64,7 +73,11 @@ impl Store {
         })
     }
 
-    fn take_chunks(&self, mut next: impl FnMut() -> io::Result<Bytes>) -> Result<Layer, Fault> {
+    fn take_chunks(
+        &self,
+        known_as: Option<String>,
+        mut next: impl FnMut() -> io::Result<Bytes>,
+    ) -> Result<Layer, Fault> {
         let limit = self.0.config.max_layer_size;
         let scratch = self.0.layers.scratch().map_err(|error| self.disk_fault(error))?;
         let note = thread::scope(|scope| {
@@ -83,7 +96,7 @@ impl Store {
                 return Err(ErrorKind::FileTooLarge.into());
             }
             let digest = hasher.join().map_err(|_| io::Error::other("hashing panicked"))?;
-            Ok(Note { digest: format!("sha256:{digest:x}"), bytes })
+            Ok(Note { digest: known_as.unwrap_or_else(|| format!("sha256:{digest:x}")), bytes })
         });
         let note = note.map_err(|error: io::Error| match error.kind() {
             ErrorKind::FileTooLarge => Fault::Image(format!(

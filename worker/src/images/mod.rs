@@ -13,6 +13,7 @@ mod intake;
 mod layers;
 mod names;
 mod owners;
+mod peers;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -34,7 +35,8 @@ pub use catalog::Source;
 pub use config::Config;
 pub use image::Image;
 pub use layers::Layer;
-pub use names::{Listing, Stored};
+pub use names::{Listing, Stored, name_in_store};
+pub(crate) use peers::Peers;
 pub use source::build::Recipe;
 
 use crate::fault::Fault;
@@ -61,6 +63,7 @@ struct Shared {
     catalog: Catalog,
     host: Host,
     answers: Answers,
+    peers: Mutex<Option<Arc<dyn Peers>>>,
     /// Images in use, so that looking one up again gives the same value.
     live: Mutex<HashMap<Key, Weak<Image>>>,
     transfers: Semaphore,
@@ -96,6 +99,7 @@ impl Store {
             claims,
             layers,
             answers: Answers::default(),
+            peers: Mutex::default(),
             live: Mutex::default(),
             transfers: Semaphore::new(MAX_TRANSFERS),
             builds: Semaphore::new(MAX_BUILDS),

@@ -1,4 +1,4 @@
-//! What a name means: the store's own image, else Docker's, else a registry's.
+//! What a name means: the store's own image, else Docker's, else another worker's, else a registry's.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -7,6 +7,7 @@ use std::time::SystemTime;
 
 use oci_client::Reference;
 use rollfarm_proto::v1::ImageBuild;
+use rollfarm_proto::worker::{Wanted, wanted};
 use serde::Serialize;
 
 use super::catalog::{Key, Listed, Source};
@@ -71,18 +72,14 @@ impl Store {
         }
         let key = Key::named(name);
         let have = self.load(&key).await?;
-        if let Some(image) = have.as_ref().filter(|image| image.record.source != Source::Docker) {
+        if let Some(image) = have.as_ref().filter(|image| !is_copy(image)) {
             return Ok(image.clone());
         }
         // Only a well-formed name may go into a URL.
-        let Ok(reference) = name.parse::<Reference>() else {
-            return Err(missing("it is not in the store, and is not a name that Docker allows"));
-        };
-        let in_docker = docker::inspect(name).await;
+        let reference = name.parse::<Reference>().ok();
+        let in_docker = if reference.is_some() { docker::inspect(name).await } else { Ok(None) };
         if let Ok(Some(found)) = &in_docker {
-            let is_current = |image: &Arc<Image>| {
-                image.record.source != Source::Docker || image.digest == found.id
-            };
+            let is_current = |image: &Arc<Image>| !is_copy(image) || image.digest == found.id;
             if let Some(image) = have.filter(is_current) {
                 return Ok(image);
             }
@@ -93,27 +90,35 @@ impl Store {
             tracing::info!(image = name, "copying an image from Docker");
             let parts = docker::fetch(self, found, HashMap::new()).await?;
             return self.keep(key, name, Source::Docker, parts).await;
-        } else if let Some(image) = have {
+        } else if let Some(image) = have.filter(|image| image.record.source == Source::Docker) {
             return Ok(image);
         }
+        let on_peer = self.locate(wanted(wanted::Kind::Image(name.into()))).await;
         let _filling = self.lock(&key.claim()).await?;
-        if let Some(image) = self.load(&key).await? {
-            return Ok(image);
+        match (self.load(&key).await?, &on_peer) {
+            (None, Ok(Some(found))) => return self.copy_image(key, found).await,
+            (Some(image), Ok(Some(found))) if is_copy(&image) && !found.copy => {
+                return self.copy_image(key, found).await;
+            }
+            (Some(image), _) => return Ok(image),
+            (None, _) => {}
         }
-        let pulled = if self.0.config.pull {
-            self.pull_locked(key, name, &reference).await
-        } else {
-            Err(missing("it is in neither the store nor Docker, and images.pull is off"))
+        let pulled = match &reference {
+            None => Err(missing("it is not in the store, and is not a name that Docker allows")),
+            Some(reference) if self.0.config.pull => self.pull_locked(key, name, reference).await,
+            Some(_) => {
+                Err(missing("it is in neither the store nor Docker, and images.pull is off"))
+            }
         };
-        match (pulled, in_docker) {
-            // A Docker that does not answer may well have it.
+        match (pulled, in_docker.and(on_peer)) {
+            // A Docker or a worker that does not answer may well have it.
             (Err(Fault::Image(_)), Err(outage)) => Err(outage),
             (pulled, _) => pulled,
         }
     }
 
     async fn find_build(&self, digest: &str, build: ImageBuild) -> Result<Arc<Image>, Fault> {
-        let name = format!("build-{}", &digest["sha256:".len()..][..16]);
+        let name = build_name(digest);
         if !self.0.config.build {
             let refusal =
                 "the task has a Dockerfile, and images.build is off; name an image instead";
@@ -122,6 +127,12 @@ impl Store {
         let key = Key::new("build", digest);
         let _filling = self.lock(&key.claim()).await?;
         if let Some(image) = self.load(&key).await? {
+            return Ok(image);
+        }
+        // If that fails, this worker may still be able to build it.
+        if let Ok(Some(found)) = self.locate(wanted(wanted::Kind::Build(digest.into()))).await
+            && let Ok(image) = self.copy_image(key.clone(), &found).await
+        {
             return Ok(image);
         }
         tracing::info!(image = name, "building an image");
@@ -207,6 +218,12 @@ impl Store {
         removed
     }
 
+    /// Of all that it holds, snapshots included.
+    pub(crate) async fn names(&self) -> Vec<String> {
+        let all = self.on_disk(|store| store.0.catalog.all()).await;
+        all.unwrap_or_default().into_iter().map(|listed| listed.record.name).collect()
+    }
+
     pub async fn list(&self) -> Result<Listing, Fault> {
         self.on_disk(|store| {
             let (records, sizes) = (store.0.catalog.all()?, store.0.layers.sizes()?);
@@ -226,6 +243,24 @@ impl Store {
         })
         .await
     }
+}
+
+/// The name under which a store lists the image that a task names or builds.
+pub fn name_in_store(name: &str, build: Option<&ImageBuild>) -> String {
+    build.map_or_else(|| name.into(), |build| build_name(&build::digest(build)))
+}
+
+fn build_name(digest: &str) -> String {
+    format!("build-{}", &digest["sha256:".len()..][..16])
+}
+
+/// Its name means whatever Docker or another worker has under it, which may change.
+fn is_copy(image: &Image) -> bool {
+    matches!(image.record.source, Source::Docker | Source::Worker)
+}
+
+fn wanted(kind: wanted::Kind) -> Wanted {
+    Wanted { kind: Some(kind), owner: String::new() }
 }
 
 fn check(name: &str) -> Result<(), Fault> {
@@ -255,6 +290,7 @@ fn about(name: &str, mut fault: Fault) -> Fault {
     | Fault::Unsupported(message)
     | Fault::Slot(message)
     | Fault::Interpreter(message)
+    | Fault::Exhausted(message)
     | Fault::Internal(message)) = &mut fault;
     *message = format!("image `{name}`: {message}");
     fault

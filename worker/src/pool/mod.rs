@@ -143,7 +143,8 @@ impl Pool {
         names.into_iter().map(Into::into).collect()
     }
 
-    pub fn stats(&self) -> worker::Heartbeat {
+    /// Adds its counts to a heartbeat.
+    pub fn stats(&self, rest: worker::Heartbeat) -> worker::Heartbeat {
         let slots = self.0.lanes().map(|lane| lane.slots()).sum::<usize>() as u32;
         let counts = lock(&self.0.shelves).counts();
         worker::Heartbeat {
@@ -151,6 +152,7 @@ impl Pool {
             ready_sandboxes: counts.ready as u32,
             pool_hits: counts.hits,
             pool_misses: counts.misses,
+            ..rest
         }
     }
 

@@ -149,7 +149,8 @@ impl Sandbox {
             _ => guest::Bounds::default(),
         };
         let takes_input = matches!(request, request::Kind::Spawn(_));
-        let is_told = bounds.cpu_milliseconds > 0 && self.tell_cpu_granted();
+        let counts_cpu = bounds.cpu_milliseconds > 0 || bounds.unhindered_milliseconds > 0;
+        let is_told = counts_cpu && self.tell_cpu_granted();
         let mut call = self.call(request)?;
         let feed = async {
             // A program need not read its input, and the reply says what became of it.

@@ -21,8 +21,12 @@ use crate::verify;
 
 const SETUP_MILLISECONDS: u64 = 30 * 60 * 1000;
 /// For the guest's own programs, which move files.
-pub(crate) const CHORE: Bounds =
-    Bounds { timeout_milliseconds: 10 * 60 * 1000, cpu_milliseconds: 0, output_bytes: 16 << 20 };
+pub(crate) const CHORE: Bounds = Bounds {
+    timeout_milliseconds: 10 * 60 * 1000,
+    cpu_milliseconds: 0,
+    unhindered_milliseconds: 0,
+    output_bytes: 16 << 20,
+};
 /// How much of a failed command's output goes into an error.
 const MAX_COMPLAINT: usize = 4096;
 

@@ -1,12 +1,22 @@
 //! The farm's `Dispatch` service, with the worker's token on every call.
 
+use std::io;
+
 use anyhow::Context;
-use futures::Stream;
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use futures::stream::{self, BoxStream};
+use futures::{Stream, StreamExt, TryStreamExt};
 use rollfarm_proto::worker::dispatch_client::DispatchClient;
-use rollfarm_proto::worker::{FarmMessage, PipeInput, PipeOutput, WorkerMessage};
+use rollfarm_proto::worker::{
+    FarmMessage, FetchLayerRequest, Located, PipeInput, PipeOutput, Wanted, WorkerMessage,
+};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::Channel;
-use tonic::{Request, Status, Streaming};
+use tonic::{Code, Request, Status, Streaming};
+
+use crate::fault::Fault;
+use crate::images::Peers;
 
 /// The farm bounds what its clients send; this leaves room for what it adds.
 const MAX_COMMAND: usize = 256 << 20;
@@ -24,6 +34,7 @@ impl Bearer {
     }
 }
 
+#[derive(Clone)]
 pub struct Client {
     dispatch: DispatchClient<Channel>,
     bearer: Option<Bearer>,
@@ -57,5 +68,27 @@ impl Client {
         output: impl Stream<Item = PipeOutput> + Send + 'static,
     ) -> Result<Streaming<PipeInput>, Status> {
         Ok(self.dispatch.clone().pipe(self.request(output)).await?.into_inner())
+    }
+}
+
+impl Peers for Client {
+    fn locate(&self, wanted: Wanted) -> BoxFuture<'_, Result<Option<Located>, Fault>> {
+        Box::pin(async {
+            match self.dispatch.clone().locate(self.request(wanted)).await {
+                Ok(located) => Ok(Some(located.into_inner())),
+                Err(status) if status.code() == Code::NotFound => Ok(None),
+                Err(status) => {
+                    Err(Fault::Internal(format!("cannot ask other workers: {}", status.message())))
+                }
+            }
+        })
+    }
+
+    fn layer(&self, holder: u64, digest: String) -> BoxStream<'static, io::Result<Bytes>> {
+        let (mut dispatch, request) =
+            (self.dispatch.clone(), self.request(FetchLayerRequest { holder, digest }));
+        let chunks = async move { dispatch.fetch_layer(request).await.map(|it| it.into_inner()) };
+        let chunks = stream::once(chunks).try_flatten().map_ok(|chunk| chunk.data);
+        chunks.map_err(|status| io::Error::other(status.message().to_owned())).boxed()
     }
 }

@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
+
+use crate::config::{Tls, read_pem};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const PING_INTERVAL: Duration = Duration::from_secs(20);
@@ -15,9 +17,12 @@ const STREAM_WINDOW: u32 = 2 << 20;
 /// Far above a stream's, so that streams which nobody reads do not stall the others.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 
-/// Connects to the farm at `http://HOST:PORT`, `HOST:PORT` or `unix:PATH`.
-pub async fn dial(url: &str) -> anyhow::Result<Channel> {
-    Address::parse(url)?.connect().await.with_context(|| format!("cannot reach a farm at {url}"))
+/// Connects to the farm at `https://HOST:PORT`, `http://HOST:PORT`, `HOST:PORT` or `unix:PATH`.
+pub async fn dial(url: &str, tls: &Tls) -> anyhow::Result<Channel> {
+    Address::parse(url, tls)?
+        .connect()
+        .await
+        .with_context(|| format!("cannot reach a farm at {url}"))
 }
 
 pub(super) struct Address {
@@ -26,17 +31,17 @@ pub(super) struct Address {
 }
 
 impl Address {
-    pub fn parse(url: &str) -> anyhow::Result<Self> {
+    pub fn parse(url: &str, tls: &Tls) -> anyhow::Result<Self> {
         let socket = url.strip_prefix("unix://").or_else(|| url.strip_prefix("unix:"));
         let uri = match (socket, url.split_once("://")) {
             (Some(_), _) => "http://localhost".to_owned(),
-            (None, Some(("http", _))) => url.to_owned(),
+            (None, Some(("http" | "https", _))) => url.to_owned(),
             (None, None) => format!("http://{url}"),
             (None, Some((scheme, _))) => {
-                bail!("farm URL `{url}`: {scheme} is not supported; use http://HOST:PORT")
+                bail!("farm URL `{url}`: {scheme} is not supported; use http:// or https://")
             }
         };
-        let endpoint = Endpoint::from_shared(uri)
+        let mut endpoint = Endpoint::from_shared(uri)
             .with_context(|| format!("farm URL `{url}`: expected http://HOST:PORT or unix:PATH"))?
             .tcp_nodelay(true)
             .connect_timeout(CONNECT_TIMEOUT)
@@ -44,6 +49,9 @@ impl Address {
             .keep_alive_timeout(PING_TIMEOUT)
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW);
+        if url.starts_with("https://") {
+            endpoint = endpoint.tls_config(trust(tls)?).context("cannot set up TLS")?;
+        }
         Ok(Self { endpoint, socket: socket.map(PathBuf::from) })
     }
 
@@ -57,4 +65,13 @@ impl Address {
         });
         self.endpoint.connect_with_connector(connector).await
     }
+}
+
+fn trust(tls: &Tls) -> anyhow::Result<ClientTlsConfig> {
+    let config = ClientTlsConfig::new().timeout(CONNECT_TIMEOUT);
+    let Some(file) = &tls.ca_file else { return Ok(config.with_native_roots()) };
+    let pem = read_pem(file, "tls.ca_file")?;
+    let has_one = String::from_utf8_lossy(&pem).contains("-----BEGIN CERTIFICATE-----");
+    ensure!(has_one, "`tls.ca_file`, {}, holds no certificate in PEM", file.display());
+    Ok(config.ca_certificate(Certificate::from_pem(pem)))
 }

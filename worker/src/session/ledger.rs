@@ -1,10 +1,12 @@
 //! Makes a session survive broken connections: each command is taken once, and each reply is kept
-//! until the farm has acknowledged it.
+//! until the farm has acknowledged it. So is what a new farm would need in order to record it.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rollfarm_proto::worker::{Reply, WorkerMessage, reply, worker_message};
+use rollfarm_proto::worker::{
+    Command, Grade, Reply, WorkerMessage, command, reply, worker_message,
+};
 use tokio::sync::mpsc::UnboundedSender;
 
 /// What it holds is bounded by the commands that the farm has in flight.
@@ -13,7 +15,8 @@ pub struct Ledger(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
-    last_command: Option<u64>,
+    last_command: u64,
+    unsettled: BTreeMap<u64, Command>,
     unacknowledged: BTreeMap<u64, reply::Kind>,
     connection: Option<UnboundedSender<WorkerMessage>>,
 }
@@ -35,13 +38,30 @@ impl Ledger {
     }
 
     /// Says whether a command is new. The farm sends them in the order of their ids.
-    pub fn admit(&self, command_id: u64) -> bool {
+    pub fn admit(&self, command: &Command) -> bool {
+        let kind = match &command.kind {
+            Some(kind @ (command::Kind::Step(_) | command::Kind::End(_))) => Some(kind.clone()),
+            Some(command::Kind::Grade(Grade { answer, .. })) => {
+                Some(command::Kind::Grade(Grade { open: None, answer: answer.clone() }))
+            }
+            _ => None,
+        };
         let mut state = self.state();
-        let new = state.last_command < Some(command_id);
-        if new {
-            state.last_command = Some(command_id);
+        if command.id <= state.last_command {
+            return false;
         }
-        new
+        state.last_command = command.id;
+        if kind.is_some() {
+            let (id, episode_id) = (command.id, command.episode_id.clone());
+            state.unsettled.insert(id, Command { id, episode_id, kind });
+        }
+        true
+    }
+
+    /// The last command's id, and the steps, ends and grades that may not be recorded yet.
+    pub fn unsettled(&self) -> (u64, Vec<Command>) {
+        let state = self.state();
+        (state.last_command, state.unsettled.values().cloned().collect())
     }
 
     pub fn reply(&self, command_id: u64, kind: reply::Kind) {
@@ -54,6 +74,7 @@ impl Ledger {
         let mut state = self.state();
         for id in command_ids {
             state.unacknowledged.remove(id);
+            state.unsettled.remove(id);
         }
     }
 
@@ -77,6 +98,10 @@ mod tests {
 
     use super::*;
 
+    fn step(id: u64) -> Command {
+        Command { id, kind: Some(command::Kind::Step(<_>::default())), ..Command::default() }
+    }
+
     fn attach(ledger: &Ledger) -> UnboundedReceiver<WorkerMessage> {
         let (sender, receiver) = unbounded_channel();
         ledger.attach(sender);
@@ -94,20 +119,32 @@ mod tests {
     #[test]
     fn a_repeated_command_is_not_taken_again() {
         let ledger = Ledger::default();
-        let admitted = [0, 1, 2, 1, 2, 5, 0].map(|id| ledger.admit(id));
-        assert_eq!(admitted, [true, true, true, false, false, true, false]);
+        let admitted = [1, 2, 1, 2, 5, 3].map(|id| ledger.admit(&step(id)));
+        assert_eq!(admitted, [true, true, false, false, true, false]);
+    }
+
+    #[test]
+    fn a_step_is_unsettled_until_its_reply_is_acknowledged() {
+        let ledger = Ledger::default();
+        for id in 1..=3 {
+            ledger.admit(&step(id));
+        }
+        ledger.reply(1, reply::Kind::Done(true));
+        ledger.reply(2, reply::Kind::Done(true));
+        ledger.acknowledge(&[1]);
+        assert_eq!(ledger.unsettled(), (3, vec![step(2), step(3)]));
     }
 
     #[test]
     fn a_new_connection_gets_just_the_replies_that_were_not_acknowledged() {
         let ledger = Ledger::default();
         let mut first = attach(&ledger);
-        ledger.reply(2, reply::Kind::Forwarded(true));
-        ledger.reply(1, reply::Kind::Forwarded(true));
+        ledger.reply(2, reply::Kind::Done(true));
+        ledger.reply(1, reply::Kind::Done(true));
         assert_eq!(replies(&mut first), [2, 1]);
         ledger.acknowledge(&[2]);
         ledger.detach();
-        ledger.reply(3, reply::Kind::Forwarded(true));
+        ledger.reply(3, reply::Kind::Done(true));
         assert_eq!(replies(&mut attach(&ledger)), [1, 3]);
     }
 }

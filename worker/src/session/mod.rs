@@ -3,8 +3,10 @@
 mod client;
 mod connection;
 mod dial;
+mod errands;
 mod ledger;
 mod pipe;
+mod ready;
 mod ticket;
 
 use std::sync::Arc;
@@ -12,10 +14,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use backon::{BackoffBuilder, ExponentialBuilder};
-use rollfarm_proto::worker::Hello;
+use rollfarm_proto::worker::{Command, Heartbeat, Hello};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
+use tonic::Code;
 
 use self::client::Bearer;
 use self::connection::{Connection, Failure};
@@ -23,11 +26,13 @@ use self::dial::Address;
 pub use self::dial::dial;
 use self::ledger::Ledger;
 pub(crate) use self::pipe::{Broken, Pipe, PipeReader, PipeWriter};
+use self::ready::ReadyFile;
 pub(crate) use self::ticket::Ticket;
 use crate::config::Config;
 use crate::episode::{Episodes, Machine};
 use crate::images::Store;
 use crate::pool::Pool;
+use crate::pressure::Pressure;
 use crate::snapshot::Snapshots;
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
@@ -43,16 +48,27 @@ pub enum OnLoss {
     Redial,
 }
 
-/// Works for the farm at `url` until `shutdown`, and leaves nothing running.
+/// The two ways to end a worker.
+#[derive(Clone, Default)]
+pub struct Signals {
+    /// It takes no more episodes, and stops after its last.
+    pub drain: CancellationToken,
+    /// It stops at once.
+    pub stop: CancellationToken,
+}
+
+/// Works for the farm at `url` until it is told to stop, and leaves nothing running.
 pub async fn run(
     config: Config,
     url: &str,
     token: Option<&str>,
     on_loss: OnLoss,
-    shutdown: CancellationToken,
+    signals: Signals,
 ) -> anyhow::Result<()> {
-    let farm =
-        Farm { url, address: Address::parse(url)?, bearer: token.map(Bearer::new).transpose()? };
+    config.worker.check()?;
+    ReadyFile::clear(&config.worker);
+    let address = Address::parse(url, &config.tls)?;
+    let farm = Farm { url, address, bearer: token.map(Bearer::new).transpose()? };
     let state = &config.worker.state_dir;
     let store = Store::open(&state.join("images"), &config.images)?;
     let snapshots = Snapshots::open(&state.join("snapshots"), &config.snapshots, store.clone())?;
@@ -61,15 +77,16 @@ pub async fn run(
         // Not cut short by a shutdown: a pool that is half started could not be cleared away.
         let pool = Pool::start(&config, store.clone()).await?;
         let (config, store, snapshots) = (config.clone(), store.clone(), snapshots.clone());
-        let mut shift = Shift::new(Arc::new(Machine { config, pool, store, snapshots }));
-        let ended = shutdown.run_until_cancelled(shift.work(&farm, on_loss)).await;
+        let pressure = Pressure::watch(&config);
+        let shift = Shift::new(Machine { config, pool, store, snapshots, pressure }, &signals);
+        let ended = shift.work(&farm, on_loss).await;
         shift.end().await;
         match ended {
-            None => break Ok(()),
-            Some(Failure::Unreachable(error)) if on_loss == OnLoss::Redial => {
+            Ok(()) => break Ok(()),
+            Err(Failure::Unreachable(error)) if on_loss == OnLoss::Redial => {
                 tracing::warn!("{error:#}; ended all episodes and slots");
             }
-            Some(Failure::Unreachable(error) | Failure::Rejected(error)) => break Err(error),
+            Err(Failure::Unreachable(error) | Failure::Rejected(error)) => break Err(error),
         }
     };
     store.flush().await;
@@ -82,51 +99,55 @@ struct Farm<'a> {
     bearer: Option<Bearer>,
 }
 
-/// A worker as one farm knows it: one epoch, one pool of slots, and the episodes in them.
+/// A worker as its farm knows it: one epoch, one pool of slots, and the episodes in them. It lasts
+/// through broken connections, and through restarts of the farm.
 struct Shift {
     machine: Arc<Machine>,
+    signals: Signals,
     epoch: u64,
-    farm_epoch: Option<u64>,
     ledger: Ledger,
     episodes: Episodes,
 }
 
 impl Shift {
-    fn new(machine: Arc<Machine>) -> Self {
+    fn new(machine: Machine, signals: &Signals) -> Self {
+        let (machine, signals) = (Arc::new(machine), signals.clone());
         let episodes = Episodes::new(machine.clone());
-        Self {
-            machine,
-            epoch: rand::random(),
-            farm_epoch: None,
-            ledger: Ledger::default(),
-            episodes,
+        Self { machine, signals, epoch: rand::random(), ledger: Ledger::default(), episodes }
+    }
+
+    async fn work(&self, farm: &Farm<'_>, on_loss: OnLoss) -> Result<(), Failure> {
+        let usual = self.machine.config.worker.grace;
+        // Before the first welcome there is nothing to give up.
+        let mut grace = match on_loss {
+            OnLoss::Redial => Duration::MAX,
+            OnLoss::Exit => usual.max(MIN_FIRST_WAIT),
+        };
+        loop {
+            let has_work =
+                !(self.episodes.ids().is_empty() && self.ledger.unsettled().1.is_empty());
+            let connection = tokio::select! {
+                biased;
+                () = self.signals.stop.cancelled() => return Ok(()),
+                () = self.signals.drain.cancelled(), if !has_work => return Ok(()),
+                joined = self.join(farm, grace) => joined?,
+            };
+            grace = usual;
+            tracing::info!("joined the farm at {}", farm.url);
+            let Err(error) = connection.serve(self).await else { return Ok(()) };
+            tracing::warn!("lost the farm at {}: {error:#}", farm.url);
+            sleep(FIRST_RETRY).await;
         }
     }
 
-    async fn work(&mut self, farm: &Farm<'_>, on_loss: OnLoss) -> Failure {
-        loop {
-            // Before the first welcome there is nothing to give up.
-            let grace = match (self.farm_epoch, on_loss) {
-                (None, OnLoss::Redial) => Duration::MAX,
-                (None, OnLoss::Exit) => self.machine.config.worker.grace.max(MIN_FIRST_WAIT),
-                (Some(_), _) => self.machine.config.worker.grace,
-            };
-            let connection = match self.join(farm, grace).await {
-                Ok(connection) => connection,
-                Err(failure) => return failure,
-            };
-            let welcome = connection.welcome;
-            let known = self.farm_epoch.replace(welcome.farm_epoch);
-            if known.is_some_and(|known| known != welcome.farm_epoch || !welcome.resumed) {
-                tracing::warn!("the farm no longer knows this worker's episodes; ending them");
-                self.ledger = Ledger::default();
-                self.episodes.abandon().await;
-                self.episodes = Episodes::new(self.machine.clone());
+    fn carry_out(&self, Command { episode_id, kind, .. }: Command, ticket: Ticket) {
+        match kind {
+            None => ticket.refuse(Code::InvalidArgument, "the command is empty"),
+            Some(errand) if episode_id.is_empty() => {
+                let (machine, signals) = (self.machine.clone(), self.signals.clone());
+                self.episodes.spawn(errands::run(machine, signals, errand, ticket));
             }
-            tracing::info!("joined the farm at {}", farm.url);
-            let error = connection.serve(&self.ledger, &self.episodes, &self.machine.pool).await;
-            tracing::warn!("lost the farm at {}: {error:#}", farm.url);
-            sleep(FIRST_RETRY).await;
+            Some(kind) => self.episodes.carry_out(episode_id, kind, ticket),
         }
     }
 
@@ -164,21 +185,31 @@ impl Shift {
         }
     }
 
-    async fn hello(&self) -> Hello {
+    async fn hello(&self) -> (Hello, Vec<Command>) {
         let worker = &self.machine.config.worker;
-        Hello {
+        let (last_command, unsettled) = self.ledger.unsettled();
+        let hello = Hello {
             name: worker.name.clone(),
             epoch: self.epoch,
             version: env!("CARGO_PKG_VERSION").into(),
             runtimes: self.machine.pool.runtimes(),
             max_episodes: worker.max_episodes,
             max_grades: worker.max_grades,
-            snapshot_ids: self.machine.snapshots.ids().await,
-        }
+            images: self.machine.store.names().await,
+            episode_ids: self.episodes.ids(),
+            unsettled: unsettled.len() as u32,
+            last_command,
+            heartbeat: Some(self.heartbeat()),
+        };
+        (hello, unsettled)
+    }
+
+    fn heartbeat(&self) -> Heartbeat {
+        let draining = self.signals.drain.is_cancelled();
+        self.machine.pool.stats(Heartbeat { draining, ..self.machine.pressure.report() })
     }
 
     async fn end(self) {
-        self.ledger.detach();
         self.episodes.abandon().await;
         self.machine.pool.shutdown().await;
     }

@@ -13,6 +13,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
+use bytes::Bytes;
+use rollfarm_proto::worker::{Located, Wanted, wanted};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -49,10 +51,20 @@ impl Id {
         self.0.simple().to_string()
     }
 
-    /// The space keeps it apart from every name that a task can give.
     fn image(self) -> String {
-        format!("snapshot {}", self.text())
+        name_in_store(&self.text())
     }
+}
+
+/// The space keeps it apart from every name that a task can give.
+pub fn name_in_store(id: &str) -> String {
+    format!("snapshot {id}")
+}
+
+struct Stored {
+    file: Bytes,
+    record: Record,
+    image: Arc<Image>,
 }
 
 #[derive(Clone)]
@@ -83,15 +95,7 @@ impl Snapshots {
     ) -> Result<String, Fault> {
         let id = Id(Uuid::new_v4());
         let lifetime = milliseconds(expire_after.unwrap_or(self.expire_after));
-        let (dir, path) = (self.dir.clone(), self.path(id));
-        let written = blocking(move || {
-            let mut file = tempfile::NamedTempFile::new_in(dir)?;
-            file.write_all(&record::encode(&record, now().saturating_add(lifetime)))?;
-            Ok(file.persist(path)?)
-        });
-        written
-            .await
-            .map_err(|error| Fault::internal(format!("cannot write its record: {error}")))?;
+        self.write(id, record::encode(&record, now().saturating_add(lifetime)).into()).await?;
         if let Err(fault) = self.store.derive(&id.image(), base, layer).await {
             self.remove(id).await;
             return Err(fault);
@@ -99,25 +103,49 @@ impl Snapshots {
         Ok(id.text())
     }
 
-    /// `None` if it is unknown, has expired or is another owner's; these must look alike.
+    async fn write(&self, id: Id, content: Bytes) -> Result<(), Fault> {
+        let (dir, path) = (self.dir.clone(), self.path(id));
+        let written = blocking(move || {
+            let mut file = tempfile::NamedTempFile::new_in(dir)?;
+            file.write_all(&content)?;
+            Ok(file.persist(path).map(drop)?)
+        });
+        written.await.map_err(|error| Fault::internal(format!("cannot write its record: {error}")))
+    }
+
+    /// Finds a snapshot, here or on another worker. `None` if it is unknown, has expired or is
+    /// another owner's; these must look alike.
     pub async fn load(&self, id: &str, owner: &str) -> Result<Option<(Record, Arc<Image>)>, Fault> {
         let Some(id) = Id::parse(id) else { return Ok(None) };
-        let path = self.path(id);
-        let (record, expires) = match blocking(move || record::decode(fs::read(path)?.into())).await
-        {
-            Ok(found) => found,
+        if let Some(Stored { record, image, .. }) = self.stored(id, owner).await? {
+            return Ok(Some((record, image)));
+        }
+        let wanted =
+            Wanted { kind: Some(wanted::Kind::SnapshotId(id.text())), owner: owner.into() };
+        let Some(found) = self.store.locate(wanted).await? else { return Ok(None) };
+        self.write(id, found.snapshot.clone()).await?;
+        let copied = self.store.copy_derived(&id.image(), &found).await;
+        let _pinned = copied.map_err(|fault| about(id, fault))?;
+        Ok(self.stored(id, owner).await?.map(|stored| (stored.record, stored.image)))
+    }
+
+    /// What another worker needs in order to copy it.
+    pub async fn lend(&self, id: &str, owner: &str) -> Result<Option<Located>, Fault> {
+        let Some(id) = Id::parse(id) else { return Ok(None) };
+        let stored = self.stored(id, owner).await?;
+        Ok(stored.map(|stored| Located { snapshot: stored.file, ..stored.image.located() }))
+    }
+
+    async fn stored(&self, id: Id, owner: &str) -> Result<Option<Stored>, Fault> {
+        let file = match tokio::fs::read(self.path(id)).await {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            Err(error) => return Err(Fault::internal(format!("snapshot {}: {error}", id.text()))),
+            read => Bytes::from(read.map_err(|error| about(id, error))?),
         };
+        let (record, expires) = record::decode(file.clone()).map_err(|error| about(id, error))?;
         if record.owner != owner || expires <= now() {
             return Ok(None);
         }
-        Ok(self.store.derived(&id.image()).await?.map(|image| (record, image)))
-    }
-
-    pub async fn ids(&self) -> Vec<String> {
-        let dir = self.dir.clone();
-        blocking(move || Ok(list(&dir)?.map(Id::text).collect())).await.unwrap_or_default()
+        Ok(self.store.derived(&id.image()).await?.map(|image| Stored { file, record, image }))
     }
 
     /// Removes expired snapshots, now and from time to time.
@@ -141,6 +169,10 @@ impl Snapshots {
             Err(fault) => tracing::warn!("cannot remove snapshot {}: {fault}", id.text()),
         }
     }
+}
+
+fn about(id: Id, problem: impl std::fmt::Display) -> Fault {
+    Fault::Internal(format!("snapshot {}: {problem}", id.text()))
 }
 
 fn list(dir: &Path) -> io::Result<impl Iterator<Item = Id>> {

@@ -11,13 +11,20 @@ use crate::pool::{Loss, Ran};
 use crate::prepare::{CHORE, complaint, shell, spawn};
 
 const DEFAULT_SECONDS: f64 = 600.0;
+/// Whatever the load, a verifier ends after this many times its timeout, or times the shortest.
+const MAX_SLOWDOWN: u64 = 10;
+const SHORTEST_MILLISECONDS: u64 = 10_000;
 const MAX_REWARD_BYTES: u64 = 64 * 1024;
 const KILLED: i32 = 128 + libc::SIGKILL;
 
 pub async fn judge(site: Site<'_>, check: &CommandCheck) -> Result<Score, Stop> {
-    let timeout_milliseconds = site.milliseconds(DEFAULT_SECONDS);
-    let bounds =
-        Bounds { timeout_milliseconds, cpu_milliseconds: 0, output_bytes: site.output_bytes() };
+    let allowed = site.milliseconds(DEFAULT_SECONDS);
+    let bounds = Bounds {
+        unhindered_milliseconds: allowed,
+        timeout_milliseconds: allowed.max(SHORTEST_MILLISECONDS).saturating_mul(MAX_SLOWDOWN),
+        output_bytes: site.output_bytes(),
+        ..Bounds::default()
+    };
     let program = match site.verifier.policy_user.is_empty() {
         true => shell(&check.command),
         false => shell(&format!("export PATH={TOOLS}:$PATH; . {TOOLS}/command")),
@@ -25,7 +32,7 @@ pub async fn judge(site: Site<'_>, check: &CommandCheck) -> Result<Score, Stop> 
     let running = site.sandbox.run(spawn(site.context(), bounds, program), Bytes::new());
     let ran = running.await.map_err(Stop::doing("cannot start the verifier"))?;
     if ran.exit.timed_out {
-        let error = format!("the verifier took over {} s", timeout_milliseconds as f64 / 1000.0);
+        let error = format!("the verifier took over {} s", allowed as f64 / 1000.0);
         return Err(Stop::failed("verifier_timeout", error, ran));
     }
     match (check.reward(), ran.exit.code) {

@@ -32,10 +32,7 @@ const DEFAULT_ANSWER_PATH: &str = "solution.py";
 pub async fn run(stage: &Stage, sandbox: &Sandbox, answer: Option<Bytes>) -> Verdict {
     let Some(verifier @ Verifier { check: Some(check), .. }) = &stage.task.verifier else {
         let (status, end_reason) = (Status::Unscored.into(), "closed".into());
-        return Verdict {
-            outcome: Outcome { status, end_reason, ..Outcome::default() },
-            observation: None,
-        };
+        return Outcome { status, end_reason, ..Outcome::default() }.into();
     };
     let site = Site { stage, sandbox, verifier, check };
     let mut second = guest::Usage::default();
@@ -45,10 +42,7 @@ pub async fn run(stage: &Stage, sandbox: &Sandbox, answer: Option<Bytes>) -> Ver
         }
         (result, _) => result,
     };
-    let mut verdict = Verdict::new(&stage.task, result);
-    verdict.outcome.cpu_seconds = second.cpu_microseconds as f64 / 1e6;
-    verdict.outcome.peak_memory_bytes = second.peak_memory_bytes;
-    verdict
+    Verdict::new(&stage.task, result, second)
 }
 
 async fn attempt(
@@ -74,10 +68,17 @@ async fn attempt_afresh(
     let sandbox = site.stage.sandbox(true).await?;
     let work = attempt(Site { sandbox: &sandbox, ..site }, Some(answer), second);
     let result = site.stage.egress.during(&sandbox, work).await;
-    let used = sandbox.usage().await;
-    second.cpu_microseconds += used.cpu_microseconds;
-    second.peak_memory_bytes = second.peak_memory_bytes.max(used.peak_memory_bytes);
+    *second = together(*second, sandbox.usage().await);
     result
+}
+
+/// What two sandboxes have used, one after the other.
+pub(crate) fn together(one: guest::Usage, other: guest::Usage) -> guest::Usage {
+    guest::Usage {
+        cpu_microseconds: one.cpu_microseconds + other.cpu_microseconds,
+        peak_memory_bytes: one.peak_memory_bytes.max(other.peak_memory_bytes),
+        starved: one.starved || other.starved,
+    }
 }
 
 /// Finds, before the policy acts, a verifier that could never work.

@@ -67,7 +67,7 @@ impl Site<'_> {
         let stretch = if self.sandbox.emulated() { EMULATED_STRETCH } else { 1 };
         let cpu_milliseconds = self.milliseconds(DEFAULT_CPU_SECONDS).saturating_mul(stretch);
         let timeout_milliseconds = cpu_milliseconds.max(1000).saturating_mul(MAX_SLOWDOWN);
-        Bounds { timeout_milliseconds, cpu_milliseconds, output_bytes }
+        Bounds { timeout_milliseconds, cpu_milliseconds, output_bytes, ..Bounds::default() }
     }
 
     pub fn output_bytes(&self) -> u64 {

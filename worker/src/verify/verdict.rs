@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rollfarm_proto::guest::Exit;
+use rollfarm_proto::guest::{Exit, Usage};
 use rollfarm_proto::v1::verifier::OnFailure;
 use rollfarm_proto::v1::{Observation, Outcome, Status, Task};
 
@@ -14,6 +14,14 @@ pub struct Verdict {
     pub outcome: Outcome,
     /// The verifier's run, if it got that far.
     pub observation: Option<Observation>,
+    /// Of the sandboxes that it had besides the episode's own.
+    pub usage: Usage,
+}
+
+impl From<Outcome> for Verdict {
+    fn from(outcome: Outcome) -> Self {
+        Self { outcome, observation: None, usage: Usage::default() }
+    }
 }
 
 /// The verifier has judged the policy's work.
@@ -118,7 +126,7 @@ pub fn failed(task: &Task, end_reason: &str, error: String) -> Outcome {
 }
 
 impl Verdict {
-    pub(super) fn new(task: &Task, result: Result<Score, Stop>) -> Self {
+    pub(super) fn new(task: &Task, result: Result<Score, Stop>, usage: Usage) -> Self {
         let (mut outcome, ran) = match result {
             Ok(Score { reward, parts, end_reason, ran }) => {
                 let outcome = Outcome {
@@ -153,6 +161,6 @@ impl Verdict {
                 ..Observation::default()
             }
         });
-        Self { outcome, observation }
+        Self { outcome, observation, usage }
     }
 }

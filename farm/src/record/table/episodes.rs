@@ -41,6 +41,7 @@ pub fn columns(rows: &[EpisodeRow]) -> Result<Columns, ArrowError> {
     Ok(vec![
         ("episode_id", text(rows, |row| &row.episode_id)),
         ("run", text(rows, |row| &row.run)),
+        ("client", text(rows, |row| &row.client)),
         ("task_id", text(rows, |row| &row.task_id)),
         ("task_digest", text(rows, |row| &row.task_digest)),
         ("attempt", integer(rows, |row| Some(row.attempt.into()))),

@@ -12,6 +12,9 @@ use rustix::fs::OFlags;
 use super::Version;
 use crate::folder;
 
+/// The kernel charges pages in batches, so a peak can stay this far below the limit that it met.
+const NEAR_LIMIT: u64 = 4 << 20;
+
 /// The cgroup `name`, under the folders of the controllers that count memory and CPU time.
 pub struct Counters<'a> {
     pub version: Version,
@@ -51,7 +54,27 @@ impl Counters<'_> {
                     .or_else(|_| self.number(self.memory, "memory.current", ""))?,
             ),
         };
-        Ok(Usage { cpu_microseconds, peak_memory_bytes })
+        Ok(Usage { cpu_microseconds, peak_memory_bytes, starved: false })
+    }
+
+    /// Whether the kernel has killed one of its processes though it never met its own limit. In
+    /// doubt it has not, since a policy must not be able to pass its own greed off as a shortage.
+    pub fn was_starved(&self) -> bool {
+        let count = |file, key| self.number(self.memory, file, key).ok();
+        match self.version {
+            Version::V1 => {
+                count("memory.oom_control", "oom_kill ") > Some(0)
+                    && count("memory.failcnt", "") == Some(0)
+                    && count("memory.memsw.failcnt", "").unwrap_or(0) == 0
+                    && (count("memory.max_usage_in_bytes", "")
+                        .zip(count("memory.limit_in_bytes", "")))
+                    .is_some_and(|(peak, limit)| peak.saturating_add(NEAR_LIMIT) < limit)
+            }
+            Version::V2 => {
+                count("memory.events", "oom_kill ") > Some(0)
+                    && count("memory.events", "max ") == Some(0)
+            }
+        }
     }
 
     pub fn meters(&self) -> io::Result<Meters> {

@@ -184,6 +184,10 @@ impl Group {
         self.counters().usage()
     }
 
+    pub fn was_starved(&self) -> bool {
+        self.counters().was_starved()
+    }
+
     pub fn meters(&self) -> io::Result<Meters> {
         self.counters().meters()
     }

@@ -68,6 +68,10 @@ impl Limits {
         }
     }
 
+    pub fn cpus(&self) -> f64 {
+        self.asked.cpus
+    }
+
     pub fn are_polled(&self) -> bool {
         self.meters.is_none()
     }
@@ -120,6 +124,7 @@ impl Limits {
         self.uncounted.update(|sum| Usage {
             cpu_microseconds: sum.cpu_microseconds + usage.cpu_microseconds,
             peak_memory_bytes: sum.peak_memory_bytes.max(usage.peak_memory_bytes),
+            ..sum
         });
     }
 
@@ -142,7 +147,8 @@ impl Limits {
                 ..self.uncounted.get()
             };
         }
-        if let Ok(usage) = Counters::of_container(|counters| counters.usage()) {
+        let count = |own: Counters| Ok(Usage { starved: own.was_starved(), ..own.usage()? });
+        if let Ok(usage) = Counters::of_container(count) {
             return usage;
         }
         let mut usage = self.uncounted.get();
@@ -167,7 +173,7 @@ impl Limits {
             }
             sleep(BUSY_POLL).await;
             let (total, largest) = self.memory();
-            self.note_usage(Usage { cpu_microseconds: 0, peak_memory_bytes: total });
+            self.note_usage(Usage { peak_memory_bytes: total, ..Usage::default() });
             if total > self.asked.memory_bytes {
                 self.polled_kills.update(|kills| kills + 1);
                 self.over_memory.notify_waiters();

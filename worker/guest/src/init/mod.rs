@@ -27,6 +27,7 @@ pub use self::identity::{Identity, default_path};
 pub use self::launch::{Launch, Stdio};
 use self::limits::Limits;
 use self::ports::Ports;
+pub(crate) use self::processes::Stat;
 use self::shell::Shell;
 use crate::cgroup::{Counters, Meters};
 use crate::children::Children;

@@ -34,6 +34,7 @@ pub fn read(pid: Pid, file: &str) -> Option<String> {
 
 pub struct Stat {
     state: u8,
+    pub parent: Pid,
     threads: u32,
     /// With that of the children that it has waited for.
     pub cpu_time: Duration,
@@ -44,7 +45,7 @@ impl Stat {
         Self::parse(&read(pid, "stat")?)
     }
 
-    fn parse(line: &str) -> Option<Self> {
+    pub fn parse(line: &str) -> Option<Self> {
         // The name, in brackets, is the process's own choice and may hold anything.
         let fields: Vec<_> = line.rsplit_once(')')?.1.split_whitespace().collect();
         let ticks: u32 = fields
@@ -54,6 +55,7 @@ impl Stat {
             .fold(0, u32::saturating_add);
         Some(Self {
             state: *fields.first()?.as_bytes().first()?,
+            parent: Pid::from_raw(fields.get(1)?.parse().ok()?),
             threads: fields.get(17)?.parse().ok()?,
             cpu_time: TICK * ticks,
         })
@@ -64,16 +66,15 @@ impl Stat {
         !matches!(self.state, b'Z' | b'X') || self.threads > 1
     }
 
-    /// Whether any of its threads is running, or waiting for a processor or a disk.
-    pub fn is_busy(&self, pid: Pid) -> bool {
+    /// How many of its threads are running, or waiting for a processor or a disk.
+    pub fn busy_threads(&self, pid: Pid) -> usize {
         let busy = |stat: &Self| matches!(stat.state, b'R' | b'D');
+        if self.threads <= 1 {
+            return busy(self).into();
+        }
         let thread = |id| Self::parse(&read(pid, &format!("task/{id}/stat"))?);
-        busy(self)
-            || self.threads > 1
-                && numbered(&format!("/proc/{pid}/task"))
-                    .into_iter()
-                    .filter_map(thread)
-                    .any(|t| busy(&t))
+        let others = numbered(&format!("/proc/{pid}/task")).into_iter().filter_map(thread);
+        others.filter(busy).count().max(busy(self).into())
     }
 }
 

@@ -12,6 +12,8 @@ use crate::wire::serve::Sink;
 const LOOKS: u32 = 20;
 const SHORTEST_GAP: Duration = Duration::from_millis(20);
 const LONGEST_GAP: Duration = Duration::from_millis(250);
+/// The smallest quota that a cgroup takes.
+const FEWEST_CPUS: f64 = 0.01;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stop {
@@ -33,7 +35,14 @@ pub async fn must_stop(bounds: &Bounds, family: &Family<'_>, sink: &Sink) -> Sto
             None => pending().await,
         }
     };
+    let unhindered = async {
+        match limit(bounds.unhindered_milliseconds) {
+            Some(limit) => run_unhindered(limit, family).await,
+            None => pending().await,
+        }
+    };
     tokio::select! {
+        () = unhindered => Stop::TimedOut,
         () = wall => Stop::TimedOut,
         () = cpu => Stop::TimedOut,
         () = sink.cancelled() => Stop::Cancelled,
@@ -56,10 +65,29 @@ async fn spend(limit: Duration, family: &Family<'_>) {
         let now_used = clock().unwrap_or(seen);
         // Of a fork that is apart only the clock tells, and that loses time when the host is busy.
         let seems_busy = matches!(family.head, Head::Apart(_)) && now_used >= used + gap / 8;
-        if !busy && !seems_busy {
+        if busy == 0 && !seems_busy {
             // A gap that load has stretched counts as a plain one.
             slept += since.elapsed().min(gap).saturating_sub(now_used.saturating_sub(used));
         }
         used = used.max(now_used);
+    }
+}
+
+/// Returns once a family has done what would take it `limit` on a machine with nothing else to do.
+async fn run_unhindered(limit: Duration, family: &Family<'_>) {
+    let gap = (limit / LOOKS).clamp(SHORTEST_GAP, LONGEST_GAP);
+    let limits = family.limits;
+    let clock = || limits.cpu_granted().or_else(|| limits.cpu_clock());
+    let (mut passed, mut used) = (Duration::ZERO, clock().unwrap_or_default());
+    while passed < limit {
+        let since = Instant::now();
+        sleep(gap).await;
+        let (seen, busy) = family.activity();
+        let now_used = clock().unwrap_or(seen).max(used);
+        let wanted_cpus = (busy.max(1) as f64).min(limits.cpus()).max(FEWEST_CPUS);
+        let worked = (now_used - used).div_f64(wanted_cpus).min(since.elapsed());
+        // A gap that load has stretched counts as a plain one.
+        passed += if busy == 0 { worked.max(gap) } else { worked };
+        used = now_used;
     }
 }

@@ -187,7 +187,7 @@ impl Slot {
                 });
             }
             (Request::Measure(_), Some(sandbox)) if has_cgroups => {
-                self.answer(&frame, async move |_| sandbox.measure().await);
+                self.answer(&frame, async move |_| sandbox.measure(&slot).await);
             }
             (Request::Freeze(freeze), Some(sandbox)) if has_cgroups => {
                 self.answer(&frame, async move |_| sandbox.freeze(freeze.frozen).await);

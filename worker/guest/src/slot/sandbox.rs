@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use rollfarm_proto::guest::failure::Cause;
-use rollfarm_proto::guest::{Create, Failure, reply, request};
+use rollfarm_proto::guest::{Create, Failure, Usage, reply, request};
 use tokio::sync::{SetOnce, mpsc};
 use tokio::task::{spawn_blocking, spawn_local};
 use tokio::time::{Instant, sleep};
@@ -20,7 +20,7 @@ use super::{Slot, Workshop};
 use crate::cgroup::Group;
 use crate::children::Child;
 use crate::jail::root::Changes;
-use crate::jail::{Gifts, Made, place};
+use crate::jail::{Gifts, Made, Users, place};
 use crate::layer;
 use crate::sentry::await_no_strays;
 use crate::stream::Duplex;
@@ -194,9 +194,12 @@ impl Sandbox {
         self.body().await?.group.ok_or_else(|| failure(Cause::Guest, "the sandbox has no cgroup"))
     }
 
-    pub async fn measure(&self) -> Answer {
-        let usage = self.group().await?.usage();
-        usage.map(reply::Kind::Usage).map_err(|error| failure(Cause::Guest, error))
+    pub async fn measure(&self, slot: &Slot) -> Answer {
+        let group = self.group().await?;
+        let usage = group.usage().map_err(|error| failure(Cause::Guest, error))?;
+        // A kernel of the slot's own runs short only of what the sandbox has taken.
+        let starved = !matches!(slot.workshop.stage.users, Users::Kernel) && group.was_starved();
+        Ok(reply::Kind::Usage(Usage { starved, ..usage }))
     }
 
     pub async fn freeze(&self, frozen: bool) -> Answer {

@@ -91,7 +91,7 @@ fn dirs(cgroup: &Cgroup) -> Vec<PathBuf> {
 }
 
 /// The paths in /proc/self/cgroup by controller. That of cgroup v2 has the empty name.
-fn own_cgroups(text: &str) -> HashMap<String, PathBuf> {
+pub fn own_cgroups(text: &str) -> HashMap<String, PathBuf> {
     let lines = text.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
     let each = lines.flat_map(|(names, path)| names.split(',').map(move |name| (name, path)));
     each.map(|(name, path)| (name.into(), path.into())).collect()

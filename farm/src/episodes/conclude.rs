@@ -1,0 +1,100 @@
+//! Records an episode's outcome, and then lets it be known.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use prost::Message;
+use rollfarm_proto::v1::{self, Observation, Outcome};
+use rollfarm_proto::worker::Ended;
+
+use super::episode::MAX_CALLS;
+use super::life::Life;
+use super::state::State;
+use super::{Key, Receipt};
+use crate::http::metrics;
+use crate::record::{self, Act, EpisodeRow, StepRow};
+use crate::scheduler::Time;
+
+impl Life {
+    pub(super) async fn conclude(&mut self, ended: Ended) {
+        let (farm, episode) = (self.farm.clone(), self.episode.clone());
+        let _no_more_steps = episode.calls.acquire_many(MAX_CALLS).await;
+        // The worker's count holds, since an earlier farm may have recorded the rows below.
+        let first = ended.steps.or(self.row.graded.then_some(0));
+        let mut next = first.unwrap_or_else(|| episode.steps.load(Relaxed));
+        let mut outcome = ended.outcome.unwrap_or_default();
+        let mut steps = Vec::new();
+        if let Some(opened) = ended.opened {
+            self.learn(opened);
+            let started_at = self.row.started_at.unwrap_or_default();
+            let step =
+                |answer| StepRow { act: Some(Act::Answer(answer)), started_at, ..<_>::default() };
+            steps.extend(self.answer.take().map(step));
+        }
+        steps.extend(ended.verifier.map(|observation| verify_step(observation, &outcome)));
+        let mut journaled = true;
+        for mut step in steps {
+            (step.episode_id, step.run) = (self.row.episode_id.clone(), self.row.run.clone());
+            (step.index, step.observation.index) = (next, next);
+            next += 1;
+            journaled &= episode.inherited.has(step.index) || farm.records.step(step).await;
+        }
+
+        outcome.steps = next.max(episode.steps.load(Relaxed));
+        name(&mut outcome, &self.row);
+        let row = &mut self.row;
+        (row.ended_at, row.refused_connections) = (record::now(), ended.refused_connections);
+        row.outcome = outcome.clone();
+        journaled &= farm.records.ended(row.clone()).await;
+        metrics::ended(outcome.status());
+        tracing::debug!(id = %episode.id, outcome.end_reason, outcome.error, "episode ended");
+
+        // Decoded bytes share the connection's buffer, which a small result would keep alive whole.
+        outcome.output = Bytes::copy_from_slice(&outcome.output);
+        let receipt = Receipt { value: Arc::new(outcome), journaled };
+        farm.with_state(|state, now| {
+            state.leave(episode.id, self.key);
+            state.keep_outcome(&self.row, episode.opened.initialized(), &receipt, now);
+        });
+        let _ = episode.outcome.set(receipt);
+    }
+}
+
+impl State {
+    /// Nobody knows the id of an episode that was never `opened`, so only its request can come
+    /// again. If that was cancelled by a broken stream, it has yet to be carried out.
+    pub(super) fn keep_outcome(
+        &mut self,
+        row: &EpisodeRow,
+        opened: bool,
+        outcome: &Receipt<Arc<Outcome>>,
+        now: Time,
+    ) {
+        let repeatable = opened || outcome.value.status() != v1::Status::Cancelled;
+        let request = Key::from_stored(&row.request).filter(|_| repeatable);
+        let id = opened.then(|| Key::of_episode(&row.client, &row.episode_id));
+        for key in request.into_iter().chain(id) {
+            self.outcomes.keep(key, outcome.clone(), outcome.value.encoded_len(), now);
+        }
+    }
+}
+
+fn name(outcome: &mut Outcome, row: &EpisodeRow) {
+    outcome.episode_id.clone_from(&row.episode_id);
+    outcome.task_id.clone_from(&row.task_id);
+    outcome.runtime.clone_from(&row.runtime);
+}
+
+fn verify_step(observation: Observation, outcome: &Outcome) -> StepRow {
+    let truncated = matches!(outcome.end_reason.as_str(), "time_limit" | "step_limit");
+    StepRow {
+        act: Some(Act::Verify(())),
+        started_at: record::before_now(observation.duration_seconds),
+        observation,
+        reward: outcome.reward,
+        terminated: !truncated,
+        truncated,
+        ..StepRow::default()
+    }
+}

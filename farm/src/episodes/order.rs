@@ -1,0 +1,75 @@
+//! A valid request for an episode, and what it needs of the scheduler.
+
+use bytes::Bytes;
+use rollfarm_proto::v1;
+use rollfarm_proto::worker::open;
+use rollfarm_worker::{images, snapshot};
+
+use super::Key;
+use crate::record::EpisodeRow;
+use crate::scheduler::{Affinity, Asset, EpisodeId, Kind, Lane, Request, Run, WorkerId};
+
+#[derive(Clone)]
+pub struct Order {
+    pub key: Option<Key>,
+    /// What the request says of the episode. An empty `runtime` is the default.
+    pub row: EpisodeRow,
+    pub priority: i32,
+    /// The worker that has failed it before.
+    pub avoid: Option<WorkerId>,
+    pub job: Job,
+}
+
+#[derive(Clone)]
+pub enum Job {
+    Open(open::Source),
+    /// Opens from a snapshot that its parent has just taken.
+    Fork(String),
+    Grade {
+        task: v1::Task,
+        answer: Option<Bytes>,
+    },
+    /// A row of a batch that cannot be graded, for this reason. It is recorded like the others.
+    Reject(String),
+}
+
+impl Order {
+    /// `None` if it needs no worker.
+    pub(super) fn lane(&self) -> Option<Lane> {
+        let kind = match &self.job {
+            Job::Open(_) | Job::Fork(_) => Kind::Episode,
+            Job::Grade { .. } => Kind::Grade,
+            Job::Reject(_) => return None,
+        };
+        Some(Lane { avoid: self.avoid, ..lane_of(&self.row, kind) })
+    }
+
+    /// What the scheduler is asked for, but for the episodes' ids. This may hash a whole build.
+    pub(super) fn request(&self) -> Option<Request> {
+        let affinity = match &self.job {
+            Job::Open(open::Source::Task(task)) | Job::Grade { task, .. } => {
+                let image = images::name_in_store(&task.image, task.build.as_ref());
+                Affinity::Image(Asset::named(&image))
+            }
+            Job::Open(open::Source::SnapshotId(id)) | Job::Fork(id) => {
+                Affinity::Snapshot(snapshot_asset(id))
+            }
+            Job::Reject(_) => return None,
+        };
+        let (episodes, run) = (Vec::<EpisodeId>::new(), run_of(&self.row));
+        Some(Request { episodes, run, priority: self.priority, lane: self.lane()?, affinity })
+    }
+}
+
+pub(super) fn lane_of(row: &EpisodeRow, kind: Kind) -> Lane {
+    let named = |name: &str| (!name.is_empty()).then(|| name.into());
+    Lane { kind, runtime: named(&row.runtime), verifier: named(&row.verifier_runtime), avoid: None }
+}
+
+pub(super) fn run_of(row: &EpisodeRow) -> Run {
+    Run { client: row.client.as_str().into(), name: row.run.as_str().into() }
+}
+
+pub(super) fn snapshot_asset(id: &str) -> Asset {
+    Asset::named(&snapshot::name_in_store(id))
+}

@@ -1,0 +1,70 @@
+//! The farm at one moment, for `rollfarm status` and for metrics.
+
+use rollfarm_proto::v1::GetStatusResponse;
+use rollfarm_proto::v1::get_status_response::{Run, Worker};
+use rollfarm_proto::worker::heartbeat::Resource;
+
+use super::Farm;
+use crate::dispatch::link::Link;
+use crate::scheduler::{Client, Member};
+
+impl Farm {
+    /// Has the runs of `client` alone, unless that is the operator.
+    pub fn status(&self, client: &Client) -> GetStatusResponse {
+        let mut status = self.with_state(|state, now| {
+            let scheduler = &state.scheduler;
+            let workers = state.links.values();
+            let workers = workers.filter_map(|link| Some(worker(link, scheduler.worker(link.id)?)));
+            let runs =
+                scheduler.runs().filter(|(run, _)| client.is_operator() || run.client == *client);
+            let runs = runs.map(|(run, account)| Run {
+                name: run.name.to_string(),
+                client: run.client.name().into(),
+                episodes: account.placed.episodes as u32,
+                grades: account.placed.grades as u32,
+                queued: account.queued as u32,
+            });
+            GetStatusResponse {
+                workers: workers.collect(),
+                runs: runs.collect(),
+                queued: scheduler.queued() as u64,
+                queue_size: self.config.queue.size as u64,
+                longest_wait_seconds: scheduler.longest_wait(now).as_secs_f64(),
+            }
+        });
+        status.workers.sort_by(|one, other| one.name.cmp(&other.name));
+        status
+            .runs
+            .sort_by(|one, other| (&one.client, &one.name).cmp(&(&other.client, &other.name)));
+        status
+    }
+}
+
+fn worker(link: &Link, member: &Member) -> Worker {
+    let heartbeat = link.heartbeat();
+    let state = match member {
+        Member { connected: false, .. } => "disconnected",
+        Member { draining: true, .. } => "draining",
+        _ => "ready",
+    };
+    let short_of = match heartbeat.short_of() {
+        Resource::None => "",
+        Resource::Memory => "memory",
+        Resource::Pids => "pids",
+        Resource::Disk => "disk",
+    };
+    Worker {
+        name: link.name.clone(),
+        state: state.into(),
+        runtimes: member.offer.runtimes.iter().map(ToString::to_string).collect(),
+        episodes: member.used.episodes as u32,
+        max_episodes: member.offer.most.episodes as u32,
+        grades: member.used.grades as u32,
+        max_grades: member.offer.most.grades as u32,
+        slots: heartbeat.slots,
+        ready_sandboxes: heartbeat.ready_sandboxes,
+        memory_bytes: heartbeat.memory_bytes,
+        free_memory_bytes: heartbeat.free_memory_bytes,
+        short_of: short_of.into(),
+    }
+}
