@@ -27,6 +27,7 @@ __all__ = [
     "File",
     "FileError",
     "Forward",
+    "Group",
     "InvalidInput",
     "LimitReached",
     "Limits",
@@ -46,7 +47,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from rollfarm import aio
-    from rollfarm._blocking import Episode, Farm, Forward, Stream, Terminal, connect
+    from rollfarm._blocking import Episode, Farm, Forward, Group, Stream, Terminal, connect
     from rollfarm._loading import load_tasks
 else:
     # A process that only handles tasks and outcomes never loads hpack, protobuf or asyncio.

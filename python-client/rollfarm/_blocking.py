@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from rollfarm import _episode, _farm, _programs
+from rollfarm import _episode, _farm, _group, _programs
 from rollfarm._results import Result
 from rollfarm._text import Path
 from rollfarm._transport.blocking import BlockingChannel, run
@@ -123,9 +123,30 @@ class Episode(_Blocking[_episode.Episode]):
         return self._inner.runtime
 
 
+class Group(list[Episode]):
+    __doc__ = _group.Group.__doc__
+
+    def __init__(self, inner: _group.Group) -> None:
+        super().__init__(_episodes(inner))
+        self._inner = inner
+
+    @property
+    def id(self) -> str:
+        """Its `group_id` in the records."""
+        return self._inner.id
+
+    def __enter__(self) -> "Group":
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        run(self._inner.__aexit__(*exception))
+
+
 class Farm(_Blocking[_farm.Farm]):
     __doc__ = _farm.Farm.__doc__
     episode = _wrapped(_farm.Farm.episode, Episode)
+    group = _wrapped(_farm.Farm.group, Group)
+    attach = _wrapped(_farm.Farm.attach, Episode)
     grade = _plain(_farm.Farm.grade)
     flush = _plain(_farm.Farm.flush)
     close = _plain(_farm.Farm.close)
@@ -142,10 +163,12 @@ def connect(
     token: str | None = None,
     runtime: str | None = None,
     out: Path | None = None,
+    ca_file: Path | None = None,
 ) -> Farm:
     """Connects to `url`, or else ROLLFARM_URL, or else starts a private farm.
 
     `token` defaults to ROLLFARM_TOKEN. `runtime` is the default for this client's episodes. `out`
-    is where a private farm writes its records, ./rollouts unless given.
+    is where a private farm writes its records, ./rollouts unless given. An https:// farm's
+    certificate must be signed by `ca_file`, ROLLFARM_TLS_CA_FILE or else the system's roots.
     """
-    return Farm(run(_farm.connect(BlockingChannel, url, token, runtime, out)))
+    return Farm(run(_farm.connect(BlockingChannel, url, token, runtime, out, ca_file)))

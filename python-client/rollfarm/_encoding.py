@@ -39,6 +39,7 @@ def options(
     untrusted: bool,
     seed: int | None,
     metadata: object,
+    priority: int,
     attempt: int = 0,
 ) -> farm_pb2.EpisodeOptions:
     return farm_pb2.EpisodeOptions(
@@ -48,6 +49,7 @@ def options(
         seed=None if seed is None else units.whole("seed", seed, -(2**63), 2**63 - 1),
         metadata="" if metadata is None else _json(metadata),
         attempt=units.whole("attempt", attempt, least=0),
+        priority=units.whole("priority", priority, -(2**31), 2**31 - 1),
     )
 
 

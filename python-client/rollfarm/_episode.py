@@ -31,7 +31,7 @@ _MAX_BYTES = 1 << 30
 
 
 class Episode:
-    """Comes from `Farm.episode` or `fork`. Leaving its `with` block closes it.
+    """Comes from `Farm.episode`, `group`, `attach` or `fork`. Leaving its `with` block closes it.
 
     A step raises `LimitReached` once the episode is at its time or step limit, and `EpisodeEnded`
     once it is over.

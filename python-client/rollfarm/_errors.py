@@ -18,11 +18,15 @@ class Unreachable(Error, ConnectionError):
 
 
 class Refused(Error):
-    """The farm turned the request down. `code` is the gRPC status, such as `NOT_FOUND`."""
+    """The farm turned the request down. `code` is the gRPC status, such as `NOT_FOUND`.
 
-    def __init__(self, code: str, message: str) -> None:
+    If the queue was full, `retry_after` is the seconds to wait before asking again.
+    """
+
+    def __init__(self, code: str, message: str, retry_after: float | None = None) -> None:
         super().__init__(code, message)
         self.code = code
+        self.retry_after = retry_after
 
     def __str__(self) -> str:
         return f"{self.args[1]} ({self.code})"

@@ -8,15 +8,17 @@ from contextlib import suppress
 from typing import Any
 
 from rollfarm import _encoding
+from rollfarm import _units as units
 from rollfarm._episode import Episode
 from rollfarm._errors import EpisodeEnded, Error, InvalidInput, Unreachable
 from rollfarm._grading import Batch
+from rollfarm._group import Group
 from rollfarm._leases import Leases
 from rollfarm._opening import opening
 from rollfarm._private import PrivateFarm
 from rollfarm._results import Outcome
 from rollfarm._task import Task
-from rollfarm._text import Data, Path, text
+from rollfarm._text import Data, Path, local_path, text
 from rollfarm._transport.address import Address
 from rollfarm._transport.call import Dropped
 from rollfarm._transport.channel import Channel, request_id
@@ -29,13 +31,14 @@ class Farm:
     def __init__(
         self,
         channel: Channel,
-        lease_seconds: float,
+        described: farm_pb2.DescribeResponse,
         runtime: str | None,
         private: PrivateFarm | None = None,
     ) -> None:
         self._channel = channel
-        self._lease_seconds = lease_seconds
-        self._leases = Leases(channel.address, lease_seconds)
+        self._described = described
+        self._leases = Leases(channel.address, described.lease_seconds)
+        channel.redial_seconds = described.redial_seconds
         self._runtime = runtime
         self._private = private
         if private:
@@ -52,8 +55,8 @@ class Farm:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is another client of the same farm, and owns none of it."""
-        channel = self._channel
-        return _copy, (type(channel), channel.address, self._lease_seconds, self._runtime)
+        channel, described = self._channel, self._described.SerializeToString()
+        return _copy, (type(channel), channel.address, described, self._runtime)
 
     @opening
     async def episode(
@@ -67,30 +70,64 @@ class Farm:
         seed: int | None = None,
         metadata: object = None,
         attempt: int = 0,
+        priority: int = 0,
     ) -> Episode:
         """Waits for a fresh sandbox and starts an episode in it, of a task or from a snapshot.
 
+        Of this client's waiting requests, the one of highest `priority` goes first.
         Raises `EpisodeEnded` if it ends before it can start, as when its image is missing.
         """
-        if (task is None) == (snapshot is None):
-            raise InvalidInput("an episode takes either a task or snapshot=")
-        message = farm_pb2.OpenEpisodeRequest(
-            request_id=request_id(),
-            snapshot_id=None if snapshot is None else text("snapshot", snapshot),
-            options=_encoding.options(
-                run, self._runtime_for(runtime, untrusted), untrusted, seed, metadata, attempt
-            ),
-        )
-        request = message.SerializeToString()
-        if task is not None:
-            request += _encoding.field(message.TASK_FIELD_NUMBER, _encoding.task(task))
-        response = await self._channel.unary("OpenEpisode", request)
-        episode = Episode(
-            self._channel, self._leases, farm_pb2.OpenEpisodeResponse.FromString(response)
-        )
+        runtime = self._runtime_for(runtime, untrusted)
+        options = _encoding.options(run, runtime, untrusted, seed, metadata, priority, attempt)
+        response = await self._channel.unary("OpenEpisode", _open_request(task, snapshot, options))
+        episode = self._episode(farm_pb2.OpenEpisodeResponse.FromString(response))
         if ended := episode._steps.lease.outcome:
             raise EpisodeEnded(ended)
         return episode
+
+    @opening
+    async def group(
+        self,
+        task: Task | None,
+        count: int,
+        *,
+        snapshot: str | None = None,
+        run: str | None = None,
+        runtime: str | None = None,
+        untrusted: bool = False,
+        seed: int | None = None,
+        metadata: object = None,
+        attempt: int = 0,
+        priority: int = 0,
+    ) -> Group:
+        """Waits for room for `count` episodes, and starts all or none. `attempt` counts up.
+
+        If one cannot start, the others are cancelled, and `EpisodeEnded` has that one's outcome.
+        """
+        runtime = self._runtime_for(runtime, untrusted)
+        options = _encoding.options(run, runtime, untrusted, seed, metadata, priority, attempt)
+        message = farm_pb2.OpenGroupRequest(count=units.whole("count", count))
+        each = _encoding.field(message.EPISODE_FIELD_NUMBER, _open_request(task, snapshot, options))
+        response = farm_pb2.OpenGroupResponse.FromString(
+            await self._channel.unary("OpenGroup", message.SerializeToString() + each)
+        )
+        group = Group(response.group_id, map(self._episode, response.episodes))
+        if ended := [outcome for member in group if (outcome := member._steps.lease.outcome)]:
+            raise EpisodeEnded(min(ended, key=lambda outcome: outcome.status == "cancelled"))
+        return group
+
+    @opening
+    async def attach(self, episode_id: str) -> Episode:
+        """Takes up an episode that was opened with the same token, by any process.
+
+        One that is over attaches too, and its `verify` says how it ended.
+        """
+        request = farm_pb2.AttachRequest(episode_id=text("episode_id", episode_id))
+        response = await self._channel.unary("Attach", request.SerializeToString())
+        return self._episode(farm_pb2.AttachResponse.FromString(response).episode)
+
+    def _episode(self, opened: farm_pb2.OpenEpisodeResponse) -> Episode:
+        return Episode(self._channel, self._leases, opened)
 
     async def grade(
         self,
@@ -101,13 +138,14 @@ class Farm:
         untrusted: bool = False,
         seed: int | None = None,
         metadata: object = None,
+        priority: int = 0,
     ) -> list[Outcome]:
         """Grades each (task, answer) in an episode of its own. Outcomes are in input order.
 
         With an answer of `None`, the task is graded as it starts.
         """
         runtime = self._runtime_for(runtime, untrusted)
-        batch = Batch(pairs, _encoding.options(run, runtime, untrusted, seed, metadata))
+        batch = Batch(pairs, _encoding.options(run, runtime, untrusted, seed, metadata, priority))
         return await batch.grade(self._channel)
 
     def _runtime_for(self, runtime: str | None, untrusted: bool) -> str | None:
@@ -140,26 +178,48 @@ class Farm:
         await self.close()
 
 
-def _copy(kind: type[Channel], address: Address, lease_seconds: float, runtime: str | None) -> Farm:
-    return Farm(kind(address), lease_seconds, runtime)
+def _open_request(
+    task: Task | None, snapshot: str | None, options: farm_pb2.EpisodeOptions
+) -> bytes:
+    if (task is None) == (snapshot is None):
+        raise InvalidInput("an episode takes either a task or snapshot=")
+    message = farm_pb2.OpenEpisodeRequest(
+        request_id=request_id(),
+        snapshot_id=None if snapshot is None else text("snapshot", snapshot),
+        options=options,
+    )
+    request = message.SerializeToString()
+    if task is not None:
+        request += _encoding.field(message.TASK_FIELD_NUMBER, _encoding.task(task))
+    return request
+
+
+def _copy(kind: type[Channel], address: Address, described: bytes, runtime: str | None) -> Farm:
+    return Farm(kind(address), farm_pb2.DescribeResponse.FromString(described), runtime)
 
 
 async def connect(
-    kind: type[Channel], url: str | None, token: str | None, runtime: str | None, out: Path | None
+    kind: type[Channel],
+    url: str | None,
+    token: str | None,
+    runtime: str | None,
+    out: Path | None,
+    ca_file: Path | None,
 ) -> Farm:
     url = url or os.environ.get("ROLLFARM_URL")
     token = text("token", token) if token else os.environ.get("ROLLFARM_TOKEN")
     if url:
-        channel = kind(Address(text("url", url).strip(), token))
+        trusted = local_path("ca_file", ca_file) if ca_file else os.getenv("ROLLFARM_TLS_CA_FILE")
+        channel = kind(Address(text("url", url).strip(), token, trusted))
         described = await _describe(channel)
         if out is not None and os.path.abspath(out) != described.records:
             ignored = f"out= is for a private farm; {url} writes to {described.records}"
             warnings.warn(ignored, stacklevel=4)
-        return Farm(channel, described.lease_seconds, runtime)
+        return Farm(channel, described, runtime)
     private = PrivateFarm(out, runtime)
     try:
         channel = kind(Address(await kind.offload(private.wait_for_url), token))
-        return Farm(channel, (await _describe(channel)).lease_seconds, runtime, private)
+        return Farm(channel, await _describe(channel), runtime, private)
     except BaseException:
         with suppress(Error):
             await kind.offload(private.stop)

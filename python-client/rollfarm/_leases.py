@@ -45,6 +45,11 @@ class Leases:
         self._closing = threading.Event()
         self._renewing = False
 
+    def of(self, episode_id: str) -> Lease:
+        """Every handle on an episode shares one lease, so that it lasts as long as any of them."""
+        with self._lock:
+            return self._held.get(episode_id) or Lease(episode_id)
+
     def hold(self, lease: Lease) -> None:
         with self._lock:
             self._held[lease.episode_id] = lease

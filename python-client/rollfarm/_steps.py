@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import IO
 
 from rollfarm._errors import EpisodeEnded, LimitReached, Refused, Unreachable
-from rollfarm._leases import Lease, Leases
+from rollfarm._leases import Leases
 from rollfarm._results import Outcome
 from rollfarm._transport.call import Call, Dropped, frame
 from rollfarm._transport.channel import Channel, request_id
@@ -24,7 +24,7 @@ class Steps:
     def __init__(self, channel: Channel, leases: Leases, episode_id: str) -> None:
         self.channel = channel
         self.leases = leases
-        self.lease = Lease(episode_id)
+        self.lease = leases.of(episode_id)
 
     def request(self) -> farm_pb2.StepRequest:
         self.check_running()

@@ -4,12 +4,13 @@ from rollfarm import _farm
 from rollfarm._episode import Episode
 from rollfarm._farm import Farm
 from rollfarm._forward import Forward
+from rollfarm._group import Group
 from rollfarm._opening import opening
 from rollfarm._programs import Stream, Terminal
 from rollfarm._text import Path
 from rollfarm._transport.loop import LoopChannel
 
-__all__ = ["Episode", "Farm", "Forward", "Stream", "Terminal", "connect"]
+__all__ = ["Episode", "Farm", "Forward", "Group", "Stream", "Terminal", "connect"]
 
 
 @opening
@@ -19,6 +20,7 @@ async def connect(
     token: str | None = None,
     runtime: str | None = None,
     out: Path | None = None,
+    ca_file: Path | None = None,
 ) -> Farm:
     """As `rollfarm.connect`. The farm may be used from one event loop after another."""
-    return await _farm.connect(LoopChannel, url, token, runtime, out)
+    return await _farm.connect(LoopChannel, url, token, runtime, out, ca_file)

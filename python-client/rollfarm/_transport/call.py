@@ -27,6 +27,10 @@ class Dropped(Unreachable):
     """The connection failed. The farm may or may not have had the request."""
 
 
+class Unanswered(Dropped):
+    """No connection could be made."""
+
+
 def frame(message: bytes) -> bytes:
     if len(message) > MAX_MESSAGE_BYTES:
         raise Refused(
@@ -126,4 +130,8 @@ def status_error(url: str, headers: dict[bytes, bytes]) -> Error | None:
     if status == b"0":
         return None
     message = unquote(headers.get(b"grpc-message", b"").decode(errors="replace"))
-    return Refused(_CODE_NAMES.get(status, "UNKNOWN"), message)
+    code = _CODE_NAMES.get(status, "UNKNOWN")
+    if code == "UNAVAILABLE":
+        return Dropped(f"the farm at {url} is unavailable: {message}")
+    pushback = headers.get(b"grpc-retry-pushback-ms", b"")
+    return Refused(code, message, float(pushback) / 1000 if pushback.isdigit() else None)

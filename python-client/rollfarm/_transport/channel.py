@@ -9,12 +9,13 @@ from typing import TypeVar
 
 from rollfarm._errors import Error, Unreachable
 from rollfarm._transport.address import Address
-from rollfarm._transport.call import Call, Dropped, frame
+from rollfarm._transport.call import Call, Dropped, Unanswered, frame
 from rollfarm._transport.link import Link
 
 T = TypeVar("T")
 
-_RETRY_DELAYS = (0, 0.05, 0.1, 0.25, 0.5, 1, 2, 2, 2, 2)
+# The last one repeats.
+_RETRY_DELAYS = (0, 0.05, 0.1, 0.25, 0.5, 1)
 # A drop after an attempt this long is a new mishap, not the same one again.
 _FRESH_START_SECONDS = 60
 
@@ -28,6 +29,8 @@ class Channel(ABC):
     def __init__(self, address: Address) -> None:
         self.address = address
         self.closed = False
+        # How long a lost farm is dialled. The farm itself says, in `Describe`.
+        self.redial_seconds = 0.0
         self.worth_retrying: Callable[[], bool] = lambda: True
         self._headers: dict[str, list[tuple[bytes, bytes]]] = {}
         _channels.add(self)
@@ -73,19 +76,23 @@ class Channel(ABC):
         return await self.retry(lambda: self.once(method, request))
 
     async def retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        failures = 0
+        failures, waited = 0, 0.0
         while True:
             began = time.monotonic()
             try:
                 return await attempt()
             except Dropped as dropped:
                 self.check_open()
-                if time.monotonic() - began > _FRESH_START_SECONDS:
-                    failures = 0
-                if failures == len(_RETRY_DELAYS) or (failures and not self.worth_retrying()):
+                took = time.monotonic() - began
+                if isinstance(dropped, Unanswered):
+                    waited += took
+                elif took > _FRESH_START_SECONDS:
+                    failures, waited = 0, 0.0
+                if failures and (waited >= self.redial_seconds or not self.worth_retrying()):
                     raise Unreachable(str(dropped)) from None
-            await self.sleep(_RETRY_DELAYS[failures])
-            failures += 1
+            delay = _RETRY_DELAYS[min(failures, len(_RETRY_DELAYS) - 1)]
+            await self.sleep(delay)
+            failures, waited = failures + 1, waited + delay
 
 
 _channels: weakref.WeakSet[Channel] = weakref.WeakSet()

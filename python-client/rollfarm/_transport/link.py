@@ -10,7 +10,7 @@ from hpack import HPACKError
 from rollfarm._errors import Error
 from rollfarm._transport import frames
 from rollfarm._transport.address import DIAL_SECONDS, Address
-from rollfarm._transport.call import Call, Dropped, status_error
+from rollfarm._transport.call import Call, Dropped, Unanswered, status_error
 from rollfarm._transport.headers import Decoder, Encoder
 
 # The unread windows of all calls must fit in half of the connection's.
@@ -57,9 +57,12 @@ class Link(ABC):
         self._window = self._call_window = frames.DEFAULT_WINDOW
         self._frame_bytes = frames.DEFAULT_FRAME_SIZE
         try:
-            self.socket = address.dial()
+            self.socket, self._wire = address.dial()
+        except Error:
+            # Such as a bad certificate, which no second try will mend.
+            raise
         except OSError as error:
-            raise Dropped(f"cannot reach the farm at {self.url}: {error}") from None
+            raise Unanswered(f"cannot reach the farm at {self.url}: {error}") from None
         self.poll = select.poll()
         self.poll.register(self.socket, select.POLLIN)
         try:
@@ -72,7 +75,10 @@ class Link(ABC):
         self.flush()
         while self.closed or not self._room:
             if self.closed or not self.poll.poll(DIAL_SECONDS * 1000):
-                raise Dropped(f"{self.url} does not greet as a farm does; is it the gRPC port?")
+                raise Unanswered(
+                    f"{self.url} does not greet as a farm does; "
+                    "is it the gRPC port, and does it need https://?"
+                )
             self.read()
 
     @abstractmethod
@@ -117,7 +123,7 @@ class Link(ABC):
             if not self.unsent:
                 return
             try:
-                del self.unsent[: self.socket.send(self.unsent, socket.MSG_NOSIGNAL)]
+                del self.unsent[: self._wire.send(self.unsent, socket.MSG_NOSIGNAL)]
             except BlockingIOError:
                 return
             except OSError:
@@ -148,7 +154,7 @@ class Link(ABC):
     def read(self) -> None:
         """Takes in what has arrived, without waiting."""
         try:
-            count = self.socket.recv_into(self._buffer)
+            count = self._wire.recv_into(self._buffer)
             self._unread += self._buffer[:count]
             for frame in frames.take(self._unread, _FRAME_BYTES):
                 self._hear(*frame)
