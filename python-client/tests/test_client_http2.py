@@ -15,6 +15,7 @@ import rollfarm
 from rollfarm._transport import frames
 from rollfarm._transport.address import Address
 from rollfarm._transport.blocking import BlockingChannel, run
+from rollfarm._transport.call import frame
 
 GREETING = frames.pack_settings({})
 
@@ -74,6 +75,26 @@ def test_messages_of_any_size_pass_through_another_implementation():
     assert [request[b"authorization"].decode() for request in requests] == [f"Bearer {token}"] * 6
     assert sum(isinstance(event, events.PingAckReceived) for event in heard) == 6
     assert not any(isinstance(event, events.StreamReset) for event in heard)
+
+
+def test_a_request_that_a_stopping_farm_turns_away_is_sent_again():
+    def serve(connection):
+        peer = H2Connection(H2Configuration(client_side=False))
+        peer.initiate_connection()
+        while data := connection.recv(1 << 16):
+            for event in peer.receive_data(data):
+                if isinstance(event, events.StreamEnded):
+                    status = statuses.pop(0)
+                    peer.send_headers(event.stream_id, [(":status", "200")])
+                    if status == "0":
+                        peer.send_data(event.stream_id, frame(b"done"))
+                    peer.send_headers(event.stream_id, [("grpc-status", status)], True)
+            connection.sendall(peer.data_to_send())
+
+    statuses = ["14", "14", "14", "0"]
+    with channel_to(serve) as channel:
+        channel.redial_seconds = 60
+        assert run(channel.unary("Echo", b"")) == b"done"
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -70,6 +70,16 @@ def test_the_farm_stops_when_its_owner_is_killed_though_a_child_lives(python, tm
     assert eventually(lambda: statuses(tmp_path / "rollouts")) == ["unscored"]
 
 
+def test_a_private_farm_that_died_is_not_waited_for(monkeypatch, tmp_path):
+    monkeypatch.setenv("ROLLFARM_FARM_REDIAL", "1day")
+    farm = rollfarm.connect(out=tmp_path, runtime="local")
+    farm._inner._private._process.kill()
+    with pytest.raises(rollfarm.Unreachable):
+        eventually(farm.flush)
+    with pytest.raises(rollfarm.Error, match="exited with -9"):
+        farm.close()
+
+
 def test_host_python_has_the_callers_packages(tmp_path):
     with rollfarm.connect(out=tmp_path) as farm:
         episode = farm.episode(rollfarm.Task("t", image="host-python"))

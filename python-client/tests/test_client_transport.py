@@ -218,9 +218,9 @@ def test_a_server_that_is_no_farm_is_said_to_be_none():
             rollfarm.connect(f"127.0.0.1:{other.server_port}")
 
 
-@pytest.mark.parametrize("url", ["https://127.0.0.1:1", "127.0.0.1", "unix:", "127.0.0.1:port"])
+@pytest.mark.parametrize("url", ["ftp://127.0.0.1:1", "127.0.0.1", "unix:", "127.0.0.1:port"])
 def test_a_bad_url_is_refused_with_the_right_form(url):
-    with pytest.raises(rollfarm.InvalidInput, match="http://HOST:PORT"):
+    with pytest.raises(rollfarm.InvalidInput, match="://HOST:PORT"):
         rollfarm.connect(url)
 
 
@@ -241,7 +241,8 @@ def test_a_call_in_flight_hears_from_a_farm_that_stops(serve):
     assert (ended.value.outcome.status, ended.value.outcome.reward) == ("farm_error", None)
 
 
-def test_retries_end_when_the_farm_stays_away(server):
+def test_retries_end_when_the_farm_stays_away(serve):
+    server = serve({"farm": {"redial": "1s"}}, args=["--no-worker"])
     relay = Relay(server.url)
     with rollfarm.connect(relay.url, token=server.token) as farm:
         relay.close()

@@ -1,5 +1,6 @@
 """The farm's own behaviour is the same on every runtime, so these tests use the cheapest."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
@@ -24,6 +25,14 @@ def rpc(local_server):
     client = Rpc(local_server)
     with client.channel:
         yield client
+
+
+@pytest.fixture
+def pool():
+    """Threads for calls that wait. Those still waiting end when their client is closed."""
+    threads = ThreadPoolExecutor(32)
+    yield threads
+    threads.shutdown(wait=False)
 
 
 @pytest.fixture

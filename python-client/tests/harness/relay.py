@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 class Relay:
     def __init__(self, url):
-        self._farm = ("127.0.0.1", urlsplit(url).port)
+        self.lead_to(url)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self.accepted = 0
@@ -16,6 +16,10 @@ class Relay:
         self._sockets = []
         self._trigger = None
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def lead_to(self, url):
+        """For new connections."""
+        self._farm = ("127.0.0.1", urlsplit(url).port)
 
     def cut(self):
         """Breaks every open connection. New ones still work."""

@@ -19,10 +19,10 @@ TASK = task_pb2.Task(id="test")
 class Rpc:
     """`rpc.Step(request)` and so on call the methods; the rest are shorthands."""
 
-    def __init__(self, server, url=None):
+    def __init__(self, server, url=None, *, token=None):
         self.server = server
         self.channel = grpc.insecure_channel((url or server.url).removeprefix("http://"), OPTIONS)
-        self.metadata = [("authorization", f"Bearer {server.token}")]
+        self.metadata = [("authorization", f"Bearer {token or server.token}")]
 
     def __getattr__(self, name):
         method = SERVICE.methods_by_name[name]
@@ -63,6 +63,9 @@ class Rpc:
 
     def flush(self):
         self.Flush(farm_pb2.FlushRequest())
+
+    def status(self):
+        return self.GetStatus(farm_pb2.GetStatusRequest())
 
     def metrics(self):
         """Each sample, by its name with its labels."""
