@@ -9,6 +9,8 @@ mod ids;
 mod queue;
 mod request;
 mod shares;
+#[cfg(test)]
+mod tests;
 mod turns;
 mod workers;
 

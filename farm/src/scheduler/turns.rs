@@ -62,7 +62,7 @@ impl Scheduler {
         }
     }
 
-    /// Lets in all that fit, once.
+    /// Lets in all that fit, once. The lines take plain turns, since any may be the one that is needed.
     pub(super) fn lapse(&mut self, now: Time) {
         let Some(group) = self.reserving.take() else { return };
         let mut overtaken = false;
@@ -78,7 +78,7 @@ impl Scheduler {
 
     fn next_turn(&self, kind: Kind, reserve: bool) -> (Option<Ticket>, Reserved) {
         let mut heads: Vec<_> = self.queue.heads(kind).collect();
-        let patience = PATIENCE * heads.len();
+        let patience = if reserve { PATIENCE * heads.len() } else { 0 };
         heads.sort_by_cached_key(|&Head { ticket, request, passed_over }| {
             let [client, run] = self.shares.accounts(&request.run);
             let overdue = Reverse(passed_over.saturating_sub(patience));
