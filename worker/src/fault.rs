@@ -34,6 +34,13 @@ impl Fault {
     pub fn internal(error: impl Display) -> Self {
         Self::Internal(format!("{error:#}"))
     }
+
+    pub(crate) fn exhausted(lacking: &str) -> Self {
+        Self::Exhausted(format!(
+            "the worker's machine ran out of {lacking} under the episode; \
+             lower `worker.max_episodes`, or raise `worker.reserve`"
+        ))
+    }
 }
 
 impl From<Fault> for Outcome {

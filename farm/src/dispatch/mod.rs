@@ -94,8 +94,7 @@ impl Dispatch for Service {
     }
 
     async fn locate(&self, request: Request<Wanted>) -> Result<Response<Located>, Status> {
-        let located = self.searches.locate(request.into_inner(), || self.farm.links()).await;
-        located.map(Response::new).ok_or_else(|| Status::not_found("no worker has it"))
+        self.searches.locate(request.into_inner(), &self.farm).await.map(Response::new)
     }
 
     async fn fetch_layer(

@@ -47,6 +47,7 @@ impl Life {
         (row.ended_at, row.refused_connections) = (record::now(), ended.refused_connections);
         row.outcome = outcome.clone();
         journaled &= farm.records.ended(row.clone()).await;
+        farm.records.settle(journaled, std::mem::take(&mut self.acks));
         metrics::ended(outcome.status());
         tracing::debug!(id = %episode.id, outcome.end_reason, outcome.error, "episode ended");
 

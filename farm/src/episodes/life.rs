@@ -30,7 +30,7 @@ pub(super) struct Life {
     /// The `End` that was sent to cut another command short.
     cancel: Option<Call>,
     /// Of the replies that are not in the journal yet.
-    acks: Vec<Ack>,
+    pub acks: Vec<Ack>,
 }
 
 /// What a worker has of an episode that an earlier farm left with it.

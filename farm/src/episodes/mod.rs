@@ -52,6 +52,8 @@ pub struct Farm {
     pub config: Config,
     records: Records,
     started: Instant,
+    /// It carries on from an earlier farm.
+    resumed: bool,
     state: Mutex<State>,
     tasks: TaskTracker,
     joined: watch::Sender<bool>,
@@ -93,6 +95,7 @@ impl Farm {
         let farm = Arc::new(Self {
             records: Records(recorder),
             started: Instant::now(),
+            resumed: !(legacy.open.is_empty() && legacy.ended.is_empty()),
             state: Mutex::new(State::new(&config)),
             tasks: TaskTracker::new(),
             joined: watch::Sender::new(false),

@@ -1,8 +1,12 @@
 //! Journal, then acknowledge: a client is given a result only through its [`Receipt`].
 
+use std::time::Duration;
+
 use tonic::Status;
 
 use crate::record::{self, EpisodeRow, Recorder, StepRow};
+
+const READY_POLL: Duration = Duration::from_millis(500);
 
 /// A result, and whether the rows about it reached the journal when they were written.
 #[derive(Clone)]
@@ -23,9 +27,23 @@ impl Records {
     /// The recorder holds on to rows that it could not write, and is ready again once it has.
     pub fn acknowledge<T>(&self, receipt: Receipt<T>) -> Result<T, Status> {
         if !receipt.journaled {
-            self.ready()?;
+            self.ready().map_err(|status| {
+                let done = "the request has been carried out, and its result waits to be recorded";
+                Status::resource_exhausted(format!("{done}; {}", status.message()))
+            })?;
         }
         Ok(receipt.value)
+    }
+
+    /// Keeps a worker from forgetting replies while their rows are only in this farm's memory.
+    pub fn settle(&self, journaled: bool, acks: impl Send + 'static) {
+        let Some(recorder) = self.0.as_ref().filter(|_| !journaled).cloned() else { return };
+        tokio::spawn(async move {
+            while recorder.ready().is_err() {
+                tokio::time::sleep(READY_POLL).await;
+            }
+            drop(acks);
+        });
     }
 
     pub async fn opened(&self, row: &EpisodeRow) -> bool {

@@ -237,7 +237,7 @@ impl Farm {
         reply: Option<Reply>,
         seen: Option<Seen>,
     ) -> Result<Option<Answer>, Status> {
-        let (reply, _ack) = reply.map(|Reply { kind, ack }| (kind, ack)).unzip();
+        let (reply, ack) = reply.map(|Reply { kind, ack }| (kind, ack)).unzip();
         let mut observation = match reply {
             Some(reply::Kind::Stepped(observation)) => observation,
             Some(reply::Kind::LimitReached(limit)) => {
@@ -276,6 +276,7 @@ impl Farm {
             relayed.fill(&mut step);
         }
         let journaled = episode.inherited.has(step.index) || self.records.step(step).await;
+        self.records.settle(journaled, ack);
         // Its exit code would blame the program, and no farm will be there to say otherwise.
         if episode.ending.get() == Some(&Ending::FarmStopped) {
             return Ok(None);

@@ -1,6 +1,7 @@
 //! Workers coming and going.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rollfarm_proto::worker::{Command, Heartbeat, Hello, command};
 use tonic::Status;
@@ -12,6 +13,9 @@ use crate::dispatch::link::{Link, Origin, Session};
 use crate::http::metrics;
 use crate::isolation;
 use crate::scheduler::{Asset, Counts, Offer, Runtime, Time, WorkerId};
+
+/// Workers that have lost their farm dial again more often than this.
+const REJOIN_WAIT: Duration = Duration::from_secs(5);
 
 impl Farm {
     /// Starts a worker's session.
@@ -117,7 +121,11 @@ impl Farm {
         self.with_state(|state, _| state.links.get(&id).cloned())
     }
 
-    pub fn links(&self) -> Vec<Arc<Link>> {
+    /// All workers. Just after a restart, this waits for them to come back.
+    pub async fn links(self: Arc<Self>) -> Vec<Arc<Link>> {
+        if self.resumed {
+            tokio::time::sleep_until((self.started + REJOIN_WAIT).into()).await;
+        }
         self.with_state(|state, _| state.links.values().cloned().collect())
     }
 

@@ -93,6 +93,7 @@ impl Appender {
         if let Err(error) = segment.file.write_all_at(frame, segment.size) {
             // Should this fail too, the next frame overwrites the stump, or the reader skips it.
             let _ = segment.file.set_len(segment.size);
+            let _ = self.journal.prune(Duration::ZERO, 0);
             return Err(error).at(&self.journal.path(segment.number, SEGMENT));
         }
         segment.size += frame.len() as u64;

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::io::{BufWriter, Write};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use prost::Message;
@@ -15,9 +16,13 @@ use rollfarm_proto::v1::{Outcome, Status};
 
 use super::error::Error;
 use super::frame;
-use super::journal::{self, Journal, OPEN, SEGMENT};
+use super::journal::{self, Journal, OPEN, RECENT, SEGMENT};
 use super::row::{Entry, EpisodeRow, Row, StepRow};
 use super::table::{self, Table};
+
+/// How long segments that are in Parquet are kept for the next farm, and how much of them.
+const RECENT_FOR: Duration = Duration::from_secs(600);
+const RECENT_BYTES: u64 = 160 << 20;
 
 /// No episode has more steps under way at once.
 const MAX_OUT_OF_ORDER: u32 = 1024;
@@ -57,10 +62,17 @@ pub fn take_over(
     let mut dead = farms.into_iter().rev().filter_map(|farm| Journal::claim(out, farm).ok()?);
     let Some(journal) = dead.find(Journal::is_resumable) else { return Ok(None) };
     let mut converter = Converter::resume(Arc::new(journal), encoders.clone())?;
-    converter.legacy = Some(Legacy::default());
     converter.catch_up()?;
-    let open = converter.open.values().cloned().collect();
-    let legacy = Legacy { open, ..converter.legacy.take().unwrap_or_default() };
+    let mut legacy = Legacy { open: converter.open.values().cloned().collect(), ..<_>::default() };
+    for number in converter.journal.list(RECENT)? {
+        for payload in converter.journal.read(number, RECENT)?.payloads {
+            match Entry::decode(payload).ok().and_then(|entry| entry.row) {
+                Some(Row::Step(step)) => legacy.steps.push(step),
+                Some(Row::Ended(row)) => legacy.ended.push(row),
+                _ => {}
+            }
+        }
+    }
     Ok(Some((converter, legacy)))
 }
 
@@ -71,8 +83,6 @@ pub struct Converter {
     converted: u64,
     /// The episodes that have not ended, with their steps so far and the time of the last.
     open: BTreeMap<String, EpisodeRow>,
-    /// Gathers the rows that are read, while the journal is being taken over.
-    legacy: Option<Legacy>,
 }
 
 /// Encoded rows, by table and by the name of their run.
@@ -81,13 +91,8 @@ type Batches = HashMap<(Table, String), Vec<Bytes>>;
 impl Converter {
     pub fn resume(journal: Arc<Journal>, encoders: Arc<rayon::ThreadPool>) -> Result<Self, Error> {
         let last = journal.list(OPEN)?.pop();
-        let mut converter = Self {
-            journal,
-            encoders,
-            converted: last.unwrap_or(0),
-            open: BTreeMap::new(),
-            legacy: None,
-        };
+        let mut converter =
+            Self { journal, encoders, converted: last.unwrap_or(0), open: BTreeMap::new() };
         if let Some(number) = last {
             converter.read(number, OPEN)?;
         }
@@ -111,11 +116,17 @@ impl Converter {
             // Rows in Parquet that a power cut took from the journal would be lost on a repeat.
             journal::sync(&self.journal.path(number, SEGMENT))?;
             let batches = self.read(number, SEGMENT)?;
-            self.write_tables(number, batches)?;
-            self.write_open(number)?;
+            let written = self.write_tables(number, batches).and_then(|()| self.write_open(number));
+            // A full disk needs the room.
+            written.inspect_err(|_| drop(self.journal.prune(RECENT_FOR, 0)))?;
             self.converted = number;
         }
-        self.journal.remove(&self.journal.path(number, SEGMENT))?;
+        if self.journal.is_resumable() {
+            self.journal.retire(number)?;
+            self.journal.prune(RECENT_FOR, RECENT_BYTES)?;
+        } else {
+            self.journal.remove(&self.journal.path(number, SEGMENT))?;
+        }
         self.remove_outdated()
     }
 
@@ -162,13 +173,10 @@ impl Converter {
                     if let Some(row) = self.open.get_mut(&step.episode_id) {
                         note_step(row, &step);
                     }
-                    let key = (Table::Steps, step.run.clone());
-                    self.legacy.iter_mut().for_each(|legacy| legacy.steps.push(step.clone()));
-                    key
+                    (Table::Steps, step.run)
                 }
                 Some(Row::Ended(row)) => {
                     self.open.remove(&row.episode_id);
-                    self.legacy.iter_mut().for_each(|legacy| legacy.ended.push(row.clone()));
                     (Table::Episodes, row.run)
                 }
                 None => {

@@ -3,11 +3,13 @@
 //! `N.segment` holds rows that may not be in Parquet yet. `N.open` holds the episodes that were
 //! open at the end of segment N, and says that every segment up to N is in Parquet. While
 //! `resumable` is there, the next farm may carry on with the journal and with those episodes.
+//! For that farm, the last segments are kept as `N.recent`: clients may ask for their results again.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use bytes::Bytes;
 use uuid::Uuid;
@@ -20,6 +22,7 @@ const LOCK: &str = "lock";
 const RESUMABLE: &str = "resumable";
 pub const SEGMENT: &str = "segment";
 pub const OPEN: &str = "open";
+pub const RECENT: &str = "recent";
 
 pub struct Journal {
     out: PathBuf,
@@ -153,6 +156,29 @@ impl Journal {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             other => other.at(path).and_then(|()| sync(&self.folder)),
         }
+    }
+
+    /// Keeps a segment that is in Parquet for a little longer.
+    pub fn retire(&self, number: u64) -> Result<(), Error> {
+        self.about_to_change()?;
+        let segment = self.path(number, SEGMENT);
+        match fs::rename(&segment, self.path(number, RECENT)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            other => other.at(&segment).and_then(|()| sync(&self.folder)),
+        }
+    }
+
+    /// Removes the retired segments that are older than `age`, or past the newest `bytes`.
+    pub fn prune(&self, age: Duration, bytes: u64) -> Result<(), Error> {
+        let mut kept = 0;
+        for path in self.list(RECENT)?.into_iter().rev().map(|number| self.path(number, RECENT)) {
+            let file = path.metadata().at(&path)?;
+            kept += file.len();
+            if kept > bytes || file.modified().at(&path)?.elapsed().is_ok_and(|since| since > age) {
+                self.remove(&path)?;
+            }
+        }
+        Ok(())
     }
 
     /// Keeps a copy of a damaged file where it outlasts this journal.

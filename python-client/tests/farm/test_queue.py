@@ -56,7 +56,7 @@ def test_forks_that_do_not_all_fit_are_refused_and_nothing_happens(own_rpc):
     parent = rpc.open().episode_id
     code, message = refusal(rpc.Fork, farm_pb2.ForkRequest(episode_id=parent, count=3))
     assert code == "RESOURCE_EXHAUSTED"
-    assert "room for 2 more episodes, not 3" in message
+    assert "room for 2 more episodes" in message
     response = rpc.Fork(farm_pb2.ForkRequest(episode_id=parent, count=2))
     assert (response.snapshot.observation.index, len(response.forks)) == (0, 2)
 

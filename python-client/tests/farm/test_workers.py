@@ -34,7 +34,7 @@ def cabled(own_rpc, cli):
 
 
 def test_a_killed_worker_gives_farm_errors_and_is_replaced(own_rpc):
-    rpc = own_rpc(farm={"worker_grace": "1h"})
+    rpc = own_rpc(farm={"worker_grace": "1h", "grade_retries": 0})
     idle, busy = (rpc.open(checked_by("true")).episode_id for _ in range(2))
     step = rpc.sh(busy, "touch begun; sleep 1000", wait=False)
     rpc.await_file(busy, "begun")

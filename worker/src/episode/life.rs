@@ -1,7 +1,7 @@
 //! An episode from its first command to its last reply.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::future::join;
@@ -76,6 +76,7 @@ impl Life {
     }
 
     async fn start(&self, open: Open, warm: bool) -> Result<Started, reply::Kind> {
+        let since = Instant::now();
         let ended = match self.cancel.run_until_cancelled(start(&self.machine, open, warm)).await {
             Some(Ok(started)) => return Ok(started),
             Some(Err(NotStarted::NoSuchSnapshot(id))) => {
@@ -85,11 +86,14 @@ impl Life {
             Some(Err(NotStarted::TooWeak(message))) => {
                 return Err(Ticket::refusal(Code::FailedPrecondition, message));
             }
-            Some(Err(NotStarted::Fault(fault, egress))) => Ended {
-                outcome: Some(fault.into()),
-                refused_connections: egress.refused(),
-                ..Ended::default()
-            },
+            Some(Err(NotStarted::Fault(fault, egress))) => {
+                let fault = match self.machine.pressure.exhausted(since, true) {
+                    Some(lacking) if matches!(fault, Fault::Setup(_)) => Fault::exhausted(lacking),
+                    _ => fault,
+                };
+                let (outcome, refused_connections) = (Some(fault.into()), egress.refused());
+                Ended { outcome, refused_connections, ..Ended::default() }
+            }
             None => Ended { outcome: Some(unscored("cancelled").outcome), ..Ended::default() },
         };
         Err(reply::Kind::Ended(ended))
@@ -109,8 +113,14 @@ impl Life {
             }
             Ending::Verify(limit) => {
                 let verifying = Box::pin(verify::run(&started.stage, &started.sandbox, None));
-                let mut verdict =
-                    self.unless_cancelled(self.machine.pressure.paced(verifying)).await;
+                let stop_policy = async {
+                    if !started.stage.task.verifier.as_ref().is_some_and(|it| it.keep_services) {
+                        // If this fails, the verifier finds out why.
+                        let _ = started.sandbox.ask(request::Kind::KillAll(KillAll {})).await;
+                    }
+                };
+                let paced = self.machine.pressure.paced(stop_policy, verifying);
+                let mut verdict = self.unless_cancelled(paced).await;
                 if let Some(limit) = limit
                     && matches!(verdict.outcome.end_reason.as_str(), "completed" | "closed")
                 {
@@ -131,11 +141,7 @@ impl Life {
         if outcome.status() == Status::Scored
             && let Some(lacking) = usage.starved.then_some("memory").or_else(exhausted)
         {
-            let fault = Fault::Exhausted(format!(
-                "the worker's machine ran out of {lacking} under the episode; \
-                 lower `worker.max_episodes`, or raise `worker.reserve`"
-            ));
-            outcome = Outcome { output: outcome.output, ..fault.into() };
+            outcome = Outcome { output: outcome.output, ..Fault::exhausted(lacking).into() };
         }
         outcome.cpu_seconds = usage.cpu_microseconds as f64 / 1e6;
         outcome.peak_memory_bytes = usage.peak_memory_bytes;

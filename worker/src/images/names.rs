@@ -3,12 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use oci_client::Reference;
 use rollfarm_proto::v1::ImageBuild;
 use rollfarm_proto::worker::{Wanted, wanted};
 use serde::Serialize;
+use tokio::time::timeout;
 
 use super::catalog::{Key, Listed, Source};
 use super::source::{archive, build, docker, host, registry};
@@ -16,6 +17,7 @@ use super::{Image, Recipe, Store, blocking, evict};
 use crate::fault::Fault;
 
 const MAX_NAME: usize = 512;
+const REFRESH_PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub struct Listing {
@@ -90,10 +92,15 @@ impl Store {
             tracing::info!(image = name, "copying an image from Docker");
             let parts = docker::fetch(self, found, HashMap::new()).await?;
             return self.keep(key, name, Source::Docker, parts).await;
-        } else if let Some(image) = have.filter(|image| image.record.source == Source::Docker) {
-            return Ok(image);
+        } else if let Some(image) =
+            have.as_ref().filter(|image| image.record.source == Source::Docker)
+        {
+            return Ok(image.clone());
         }
-        let on_peer = self.locate(wanted(wanted::Kind::Image(name.into()))).await;
+        // With a copy in hand, a worker that does not answer holds up nothing for long.
+        let patience = if have.is_some() { REFRESH_PATIENCE } else { Duration::MAX };
+        let on_peer = timeout(patience, self.locate(wanted(wanted::Kind::Image(name.into()))));
+        let on_peer = on_peer.await.unwrap_or(Ok(None));
         let _filling = self.lock(&key.claim()).await?;
         match (self.load(&key).await?, &on_peer) {
             (None, Ok(Some(found))) => return self.copy_image(key, found).await,

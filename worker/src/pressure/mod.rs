@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use futures::future::join;
 use rollfarm_proto::worker::Heartbeat;
 use rollfarm_proto::worker::heartbeat::Resource;
 use tokio::sync::{Semaphore, watch};
@@ -109,9 +110,12 @@ impl Pressure {
     }
 
     /// Runs the verifier of a live episode when it is its turn, so that a batch of episodes that
-    /// end together does not start all of its tests together.
-    pub async fn paced<T>(&self, verifier: impl Future<Output = T>) -> T {
-        let turn = self.verifiers.acquire().await;
+    /// end together does not start all of its tests together. If it has to wait, `settle` runs first.
+    pub async fn paced<T>(&self, settle: impl Future, verifier: impl Future<Output = T>) -> T {
+        let turn = match self.verifiers.try_acquire() {
+            Ok(turn) => Ok(turn),
+            Err(_) => join(self.verifiers.acquire(), settle).await.0,
+        };
         let give_way = async {
             let since = Instant::now();
             sleep(SHORTEST_TURN).await;
