@@ -1,7 +1,7 @@
 //! The commands' way to a farm: the public API, at a URL or on a private farm started for them.
 
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow, bail};
 use rollfarm_proto::v1::farm_client::FarmClient;
@@ -10,7 +10,7 @@ use tonic::metadata::AsciiMetadataValue;
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
-use tonic::{Code, Request, Status};
+use tonic::{Code, Request, Response, Status};
 
 use super::terminal::escape;
 use crate::config::{self, Config, MAX_MESSAGE_BYTES};
@@ -19,6 +19,8 @@ use crate::server::Private;
 
 /// A farm that takes longer than this to say what it is, or to cancel an episode, is given up.
 const ANSWER_WITHIN: Duration = Duration::from_secs(30);
+
+const REDIAL_PAUSE: Duration = Duration::from_millis(250);
 
 /// Where episodes run.
 #[derive(clap::Args)]
@@ -94,6 +96,34 @@ impl Client {
         self.api.clone()
     }
 
+    /// Makes a call that is safe to repeat, again and again while the farm may be restarting.
+    pub async fn call<T>(
+        &self,
+        mut call: impl AsyncFnMut(Api) -> Result<Response<T>, Status>,
+    ) -> anyhow::Result<T> {
+        loop {
+            match call(self.api()).await {
+                Ok(response) => return Ok(response.into_inner()),
+                Err(status) if is_outage(&status) && self.comes_back().await => {}
+                Err(status) => return Err(refusal(status)),
+            }
+        }
+    }
+
+    async fn comes_back(&self) -> bool {
+        let patience = Duration::try_from_secs_f64(self.farm.redial_seconds).unwrap_or_default();
+        let since = Instant::now();
+        while self.private.is_none() && since.elapsed() < patience {
+            tokio::time::sleep(REDIAL_PAUSE).await;
+            let mut api = self.api();
+            let answer = tokio::time::timeout(ANSWER_WITHIN, api.describe(v1::DescribeRequest {}));
+            if answer.await.is_ok_and(|answer| !answer.is_err_and(|status| is_outage(&status))) {
+                return true;
+            }
+        }
+        false
+    }
+
     /// The runtime that episodes with these options get.
     pub fn runtime<'a>(&'a self, options: &'a EpisodeOptions) -> &'a str {
         match options.runtime.as_str() {
@@ -131,7 +161,7 @@ impl Client {
     pub async fn flush(&self) -> anyhow::Result<()> {
         // A private farm's are whole when it has shut down.
         if self.private.is_none() {
-            self.api().flush(v1::FlushRequest {}).await.map_err(refusal)?;
+            self.call(async |mut api| api.flush(v1::FlushRequest {}).await).await?;
         }
         Ok(())
     }
@@ -173,11 +203,19 @@ impl Interceptor for Bearer {
     }
 }
 
+/// Only such an error, which is made on this side, has a source.
+fn is_of_transport(status: &Status) -> bool {
+    std::error::Error::source(status).is_some()
+}
+
+fn is_outage(status: &Status) -> bool {
+    is_of_transport(status) || status.code() == Code::Unavailable
+}
+
 /// A failed call, in words for the user.
 pub fn refusal(status: Status) -> anyhow::Error {
     let message = escape(status.message());
-    // Only an error of the transport, made on this side, has a source.
-    if std::error::Error::source(&status).is_some() {
+    if is_of_transport(&status) {
         anyhow!("the connection to the farm failed ({message})")
     } else if status.code() == Code::Unauthenticated && !message.contains("ROLLFARM_TOKEN") {
         anyhow!("{message}; set ROLLFARM_TOKEN to the farm's token")

@@ -1,14 +1,15 @@
 //! Sends answers, and attempts that do nothing, through one `Grade` stream.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use anyhow::Context;
 use futures::StreamExt;
 use rollfarm_proto::v1::{EpisodeOptions, GradeRequest};
 use tokio_util::sync::CancellationToken;
+use tonic::{Response, Status};
 
 use super::{Attempt, Finished, Rollout};
-use crate::cli::client::{refusal, request_id};
+use crate::cli::client::request_id;
 
 impl Rollout<'_> {
     pub(super) async fn grade(
@@ -34,21 +35,28 @@ impl Rollout<'_> {
                 }
             }
         };
-        // The transport sends requests on a task of its own, which dropping the call does not stop.
-        let requests = futures::stream::iter(0..attempts.len())
-            .map(request)
-            .take_until(stop.clone().cancelled_owned());
-        let mut responses = self.client.api().grade(requests).await.map_err(refusal)?.into_inner();
-        for _ in 0..attempts.len() {
-            let response = responses.message().await.map_err(refusal)?;
-            let response =
-                response.context("the farm stopped before it had graded every answer")?;
-            let index = response.request_id.strip_prefix(&prefix).and_then(|id| id.parse().ok());
-            let (attempt, outcome) = (index.and_then(|index: usize| attempts.get(index)))
-                .zip(response.outcome)
-                .context("the farm answered a request that was not made")?;
-            report(Finished { attempt, outcome, last_step: None });
-        }
-        Ok(())
+        let mut waiting: BTreeSet<usize> = (0..attempts.len()).collect();
+        let grade = self.client.call(async |mut api| {
+            // The transport sends requests on a task of its own, which dropping the call does not stop.
+            let requests = futures::stream::iter(waiting.clone())
+                .map(request.clone())
+                .take_until(stop.clone().cancelled_owned());
+            let mut responses = api.grade(requests).await?.into_inner();
+            while !waiting.is_empty() {
+                let early =
+                    || Status::aborted("the farm stopped before it had graded every answer");
+                let response = responses.message().await?.ok_or_else(early)?;
+                let index =
+                    response.request_id.strip_prefix(&prefix).and_then(|id| id.parse().ok());
+                let (index, outcome) = (index.filter(|index| waiting.remove(index)))
+                    .zip(response.outcome)
+                    .ok_or_else(|| {
+                        Status::internal("the farm answered a request that was not made")
+                    })?;
+                report(Finished { attempt: &attempts[index], outcome, last_step: None });
+            }
+            Ok(Response::new(()))
+        });
+        grade.await
     }
 }

@@ -10,7 +10,7 @@ use rollfarm_proto::v1::{self, Observation, Outcome, Solution, action, file, ste
 use tokio_util::sync::CancellationToken;
 
 use super::{Attempt, Finished, Rollout};
-use crate::cli::client::{refusal, request_id};
+use crate::cli::client::request_id;
 use crate::cli::terminal::escape;
 
 /// An action and its input.
@@ -56,12 +56,9 @@ impl Rollout<'_> {
             source: Some(Source::Task(task.clone())),
             options: Some(v1::EpisodeOptions { attempt: attempt.number, ..self.options.clone() }),
         };
-        let mut api = self.client.api();
-        let Some(opened) = stop.run_until_cancelled(api.open_episode(request)).await else {
-            return Ok(None);
-        };
-        let v1::OpenEpisodeResponse { episode_id, outcome, .. } =
-            opened.map_err(refusal)?.into_inner();
+        let open = self.client.call(async |mut api| api.open_episode(request.clone()).await);
+        let Some(opened) = stop.run_until_cancelled(open).await else { return Ok(None) };
+        let v1::OpenEpisodeResponse { episode_id, outcome, .. } = opened?;
         if let Some(outcome) = outcome {
             return Ok(Some(Finished { attempt, outcome, last_step: None }));
         }
@@ -78,7 +75,6 @@ impl Rollout<'_> {
         episode_id: &str,
         steps: Vec<Step>,
     ) -> anyhow::Result<(Outcome, Option<Observation>)> {
-        let mut api = self.client.api();
         let mut last_step = None;
         for (kind, input) in steps {
             let request = v1::StepRequest {
@@ -87,7 +83,7 @@ impl Rollout<'_> {
                 action: Some(v1::Action { kind: Some(kind) }),
                 input,
             };
-            match api.step(request).await.map_err(refusal)?.into_inner().result {
+            match self.client.call(async |mut api| api.step(request.clone()).await).await?.result {
                 Some(step_response::Result::Observation(observation)) => {
                     if last_step.insert(observation).exit_code != Some(0) {
                         break;
@@ -97,8 +93,9 @@ impl Rollout<'_> {
                 Some(step_response::Result::LimitReached(_)) | None => break,
             }
         }
-        let verified = api.verify(v1::VerifyRequest { episode_id: episode_id.to_owned() }).await;
-        let outcome = verified.map_err(refusal)?.into_inner().outcome;
+        let request = v1::VerifyRequest { episode_id: episode_id.to_owned() };
+        let outcome =
+            self.client.call(async |mut api| api.verify(request.clone()).await).await?.outcome;
         Ok((outcome.context("the farm gave no outcome")?, last_step))
     }
 }
