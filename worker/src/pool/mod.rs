@@ -225,6 +225,10 @@ impl Pool {
         Ok(self.lane(runtime).await?.runtime.takes_snapshots())
     }
 
+    pub(crate) async fn shows_env(&self, runtime: &str) -> Result<bool, Fault> {
+        Ok(self.lane(runtime).await?.runtime.shows_env())
+    }
+
     /// Ends every sandbox and slot, and removes the worker's folder.
     pub async fn shutdown(&self) {
         let Background { tasks, stopping, .. } = &self.0.background;

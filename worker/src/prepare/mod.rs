@@ -68,12 +68,13 @@ impl Stage {
             // An interpreter serves other episodes too, so it never starts from a policy's files.
             interpreter: (fresh && self.warm).then(|| verify::interpreter(self)).flatten(),
         };
+        if !fresh {
+            verify::check_move(self).await?;
+        }
         let sandbox = self.pool.take(&spec).await?;
         if fresh {
             self.furnish(&sandbox).await?;
             verify::rehearse(self, &sandbox).await?;
-        } else {
-            verify::check_move(self)?;
         }
         Ok(sandbox)
     }

@@ -84,6 +84,11 @@ pub(crate) trait Runtime: Send + Sync {
         true
     }
 
+    /// Whether its kernel shows each process's variables to every user.
+    fn shows_env(&self) -> bool {
+        false
+    }
+
     /// What an operator should know about its isolation on this machine.
     fn notes(&self) -> Vec<String>;
 

@@ -102,14 +102,14 @@ pub(crate) async fn rehearse(stage: &Stage, sandbox: &Sandbox) -> Result<(), Fau
 }
 
 /// A snapshot may come from another runtime, and its programs cannot be trusted with a rehearsal.
-pub(crate) fn check_move(stage: &Stage) -> Result<(), Fault> {
+pub(crate) async fn check_move(stage: &Stage) -> Result<(), Fault> {
     let has_secrets = stage.task.verifier.as_ref().is_some_and(|verifier| {
         matches!(verifier.check, Some(Check::Command(_)))
             && !(verifier.policy_user.is_empty()
                 || verifier.env.is_empty()
                 || is_separate(verifier))
     });
-    if has_secrets && stage.runtime == "gvisor" {
+    if has_secrets && stage.pool.shows_env(&stage.runtime).await? {
         return Err(Fault::Unsupported(format!("`policy_user` does not work here: {READS_ENV}")));
     }
     Ok(())

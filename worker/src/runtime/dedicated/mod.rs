@@ -98,6 +98,10 @@ impl Runtime for Dedicated {
         !self.strict()
     }
 
+    fn shows_env(&self) -> bool {
+        self.oci.is_gvisor
+    }
+
     fn notes(&self) -> Vec<String> {
         let mut notes = vec![self.engine.version_note()];
         let mut note = |applies: bool, note: &str| notes.extend(applies.then(|| note.into()));

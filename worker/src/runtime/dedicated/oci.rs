@@ -14,7 +14,7 @@ const GVISOR_THREADS: u64 = 256;
 const GVISOR_THREADS_PER_TASK: u64 = 6;
 
 pub struct OciRuntime {
-    is_gvisor: bool,
+    pub is_gvisor: bool,
 }
 
 impl OciRuntime {

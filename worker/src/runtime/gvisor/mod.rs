@@ -115,6 +115,10 @@ impl Runtime for Gvisor {
         })
     }
 
+    fn shows_env(&self) -> bool {
+        true
+    }
+
     fn notes(&self) -> Vec<String> {
         let platform = &self.machine.config.gvisor.platform;
         let caps = match &self.cgroups {

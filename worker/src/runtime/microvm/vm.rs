@@ -54,6 +54,7 @@ pub struct Vm {
     jail: Jail,
     remote: Mutex<Box<dyn Remote>>,
     control: UnixStream,
+    cpu_account: Option<std::fs::File>,
     _share: AbortOnDropHandle<()>,
     _in_use: Vec<Entry>,
 }
@@ -102,8 +103,15 @@ impl Vm {
         let (remote, control, slot, share) = attend(&jail, patience, waking).await?;
         let share = AbortOnDropHandle::new(tokio::spawn(share::serve(share, plan.folders)));
         let (reader, writer) = slot.into_split();
-        let vm =
-            Self { jail, remote: Mutex::new(remote), control, _share: share, _in_use: plan.in_use };
+        let cpu_account = jail.enclosure.as_ref().and_then(|cgroup| cgroup.cpu_account().ok());
+        let vm = Self {
+            jail,
+            remote: Mutex::new(remote),
+            control,
+            cpu_account,
+            _share: share,
+            _in_use: plan.in_use,
+        };
         Ok((vm, Link::new(reader, writer)))
     }
 
@@ -128,7 +136,7 @@ impl Vm {
 
     /// Its monitor's, if a cgroup counts that.
     pub fn cpu_time(&self) -> Option<Duration> {
-        rollfarm_guest::cpu_time(&self.jail.enclosure.as_ref()?.cpu_account().ok()?)
+        rollfarm_guest::cpu_time(self.cpu_account.as_ref()?)
     }
 
     pub async fn stop(&self) -> anyhow::Result<()> {
