@@ -10,7 +10,7 @@ from harness import records
 def test_output_and_exit_code_are_the_commands_and_nothing_is_kept(cli, runtime, tmp_path):
     script = "printf out; printf err >&2; exit 7"
     done = cli("exec", "--runtime", runtime, "--", "sh", "-c", script)
-    stderr = [line for line in done.stderr.splitlines() if "is emulated" not in line]
+    stderr = [line for line in done.stderr.splitlines(keepends=True) if "is emulated" not in line]
     assert (done.returncode, done.stdout, stderr) == (7, "out", ["err"])
     assert not os.listdir(tmp_path)
 

@@ -117,6 +117,7 @@ def test_a_command_too_large_to_send_is_a_result(episode):
         "read() { :; }; printf() { :; }; eval() { :; }",
         "mkdir /tmp/gone; cd /tmp/gone; rmdir /tmp/gone; exit",
         "kill -SEGV $$",
+        pytest.param("ulimit -s 256; f() { f; }; f", id="overflow"),
         b"echo \xff\x00 \x04\x03",
     ],
 )

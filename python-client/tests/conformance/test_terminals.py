@@ -40,13 +40,13 @@ def test_text_that_never_comes_is_a_timeout_and_the_program_lives(episode):
 
 def test_output_that_is_read_late_is_all_there(farm, runtime):
     episode = farm.episode(rollfarm.Task("late", limits=rollfarm.Limits(steps=60_000)))
-    terminal = episode.terminal(["seq", "60000"])
+    terminal = episode.terminal(["seq", "-f", "%039g", "60000"])
     episode.shell("sleep 0.5")
     results = [terminal.read(wait=30)]
     while results[-1].exit_code is None:
         results.append(terminal.read(wait=30))
     shown = b"".join(result.stdout for result in results)
-    assert shown.split() == [b"%d" % n for n in range(1, 60001)]
+    assert shown.split() == [b"%039d" % n for n in range(1, 60001)]
 
 
 def test_a_wait_through_endless_output_is_bounded(farm, runtime):

@@ -245,11 +245,13 @@ def test_as_policy_can_neither_read_the_tests_nor_write_the_reward(
     assert outcome.reward == 0 and SECRET not in outcome.output
 
 
-def test_as_policy_cannot_read_the_verifiers_variables(farm, runtime):
+@pytest.mark.parametrize("tool", ["setpriv", "su"])
+def test_as_policy_cannot_read_the_verifiers_variables(farm, runtime, busybox_image, tool):
+    image, user = ("host", "nobody") if tool == "setpriv" else (busybox_image, "1000")
     show = "as-policy sh -c 'cat /proc/[0-9]*/environ 2>/dev/null; env'"
-    verifier = Verifier(show, env={"KEY": SECRET}, artifacts=["/app"], policy_user="nobody")
-    outcome = play(farm, verifier)
-    assert "USER=nobody" in outcome.output and SECRET not in outcome.output
+    verifier = Verifier(show, env={"KEY": SECRET}, artifacts=["/app"], policy_user=user)
+    outcome = play(farm, verifier, image=image)
+    assert "PATH=" in outcome.output and SECRET not in outcome.output, outcome
 
 
 @pytest.mark.parametrize("path", ["expected", "/app/expected", "tests/expected", "/tests"])
