@@ -35,6 +35,9 @@ impl Fault {
         Self::Internal(format!("{error:#}"))
     }
 
+    /// What a sandbox that was `starved` has lacked.
+    pub(crate) const STARVED_OF: &str = "memory or processes";
+
     pub(crate) fn exhausted(lacking: &str) -> Self {
         Self::Exhausted(format!(
             "the worker's machine ran out of {lacking} under the episode; \

@@ -228,7 +228,12 @@ impl Link {
     pub(super) fn poll_next(&self, session: Session, cx: &Context) -> Poll<Option<FarmMessage>> {
         let mut state = self.state();
         if !state.is_current(session) {
-            return Poll::Ready(None);
+            // A worker that is draining waits for these, even if no farm will ever come.
+            let last = state.session == session && !state.acknowledged.is_empty();
+            let acknowledged = last.then(|| std::mem::take(&mut state.acknowledged));
+            return Poll::Ready(
+                acknowledged.map(|acknowledged| FarmMessage { kind: None, acknowledged }),
+            );
         }
         let next = state.unanswered.range(state.sent.saturating_add(1)..).next();
         let command = next.map(|(_, asked)| asked.command.clone());

@@ -77,10 +77,12 @@ impl Recorder {
             .thread_name(|_| "record-encode".into())
             .build();
         let encoders = Arc::new(encoders.map_err(io::Error::other).at(&out)?);
-        let taken = resumable.then(|| convert::take_over(&out, &encoders)).and_then(|taken| {
-            // `recover` says what is wrong with it.
-            taken.ok().flatten()
-        });
+        let taken = match resumable.then(|| convert::take_over(&out, &encoders)) {
+            // `recover` says so, and leaves that journal as it is.
+            None | Some(Err(Error::Version { .. })) => None,
+            // To start without it would end the episodes that the workers are keeping.
+            Some(taken) => taken?,
+        };
         let (converter, legacy) = match taken {
             Some(taken) => taken,
             None => {

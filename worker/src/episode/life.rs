@@ -139,7 +139,7 @@ impl Life {
         let uses_disk = limits.disk_bytes > limits.memory_bytes / 2;
         let exhausted = || self.machine.pressure.exhausted(started.since, uses_disk);
         if outcome.status() == Status::Scored
-            && let Some(lacking) = usage.starved.then_some("memory").or_else(exhausted)
+            && let Some(lacking) = usage.starved.then_some(Fault::STARVED_OF).or_else(exhausted)
         {
             outcome = Outcome { output: outcome.output, ..Fault::exhausted(lacking).into() };
         }

@@ -73,8 +73,14 @@ impl Stage {
         }
         let sandbox = self.pool.take(&spec).await?;
         if fresh {
-            self.furnish(&sandbox).await?;
-            verify::rehearse(self, &sandbox).await?;
+            let furnished = async {
+                self.furnish(&sandbox).await?;
+                verify::rehearse(self, &sandbox).await
+            };
+            if let Err(fault) = furnished.await {
+                let starved = sandbox.usage().await.starved;
+                return Err(if starved { Fault::exhausted(Fault::STARVED_OF) } else { fault });
+            }
         }
         Ok(sandbox)
     }

@@ -184,8 +184,14 @@ impl Group {
         self.counters().usage()
     }
 
+    /// Whether it was denied memory or a process while it was within its own limits.
     pub fn was_starved(&self) -> bool {
-        self.counters().was_starved()
+        let pids = |file, key| counters::number(&self.read(Controller::Pids, file).ok()?, key);
+        // `pids.peak` came with Linux 6.1.
+        let below_limit = || {
+            pids("pids.peak", "").zip(pids("pids.max", "")).is_some_and(|(peak, most)| peak < most)
+        };
+        self.counters().was_starved() || pids("pids.events", "max ") > Some(0) && below_limit()
     }
 
     pub fn meters(&self) -> io::Result<Meters> {
