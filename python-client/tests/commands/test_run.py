@@ -218,7 +218,7 @@ def test_a_second_ctrl_c_exits_though_the_farm_does_not_answer(cli, serve, tasks
 
 
 def test_a_farm_that_dies_still_gives_a_summary_and_exits_1(cli, serve, tasks):
-    server = serve({"records": {"file_age": "10ms"}})
+    server = serve({"records": {"file_age": "10ms"}, "farm": {"redial": "1s"}})
     arguments = [tasks, "--attempts", 10_000]
     process = start_until_one_has_finished(cli, server.out, *arguments, env=remote(server))
     server.kill()
@@ -228,6 +228,23 @@ def test_a_farm_that_dies_still_gives_a_summary_and_exits_1(cli, serve, tasks):
     assert result["passed"] == result["episodes"] < result["planned"]
     assert "farm" in result["error"]
     assert result["error"] in stderr
+
+
+def test_a_run_carries_on_through_a_restart_of_its_farm(cli, serve, tmp_path):
+    config = {"records": {"file_age": "10ms"}, "worker": {"runtimes": ["local"]}}
+    slow = {"task_id": "slow", "completion": "    import time; time.sleep(0.2)\n" + RIGHT}
+    tasks = write_rows(tmp_path / "tasks.jsonl", [function_row("slow")])
+    given = write_rows(tmp_path / "answers.jsonl", [slow] * 60)
+    first = serve(config)
+    arguments = [tasks, "--answers", given]
+    process = start_until_one_has_finished(cli, first.out, *arguments, env=remote(first))
+    first.kill()
+    assert len(records(first.out, "episodes")) < 60
+    serve(config, like=first)
+    stdout, stderr = process.communicate()
+    assert (process.returncode, json.loads(stdout)["passed"]) == (0, 60), stderr
+    rows = records(first.out, "episodes")
+    assert sorted(row["attempt"] for row in rows if row["status"] == "scored") == [*range(60)]
 
 
 def test_a_terminal_gets_a_progress_bar_and_stdout_stays_json(cli, tasks):
