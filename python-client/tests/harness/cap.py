@@ -14,33 +14,34 @@ PIDS = 2048
 
 
 class Cap:
-    def __init__(self):
+    def __init__(self, memory_bytes=MEMORY_BYTES, pids=PIDS):
         assert os.geteuid() == 0, "the hog tests need root, to make a cgroup; use scripts/test"
         # Docker's systemd driver takes only a slice as a parent, and its other driver takes any.
         self.name = f"rollfarmtest{os.urandom(6).hex()}.slice"
-        self.env = {"ROLLFARM_DOCKER_CGROUP_PARENT": self.name}
+        # To the other driver, a relative name lies below the daemon's own cgroup, outside the cap.
+        self.env = {"ROLLFARM_DOCKER_CGROUP_PARENT": self.name if HAS_SYSTEMD else f"/{self.name}"}
         self.unified = (MOUNT / "cgroup.controllers").exists()
         if not self.unified:
-            limits = {"memory": ("limit_in_bytes", MEMORY_BYTES), "pids": ("max", PIDS)}
+            limits = {"memory": ("limit_in_bytes", memory_bytes), "pids": ("max", pids)}
             self.leaves = [MOUNT / controller / self.name / "farm" for controller in limits]
             for leaf, (controller, (key, limit)) in zip(self.leaves, limits.items(), strict=True):
                 leaf.mkdir(parents=True)
                 (leaf.parent / f"{controller}.{key}").write_text(str(limit))
         elif HAS_SYSTEMD:
             # It owns the tree, and would undo what is written there behind its back.
-            limits = f"MemoryMax={MEMORY_BYTES}", f"TasksMax={PIDS}"
+            limits = f"MemoryMax={memory_bytes}", f"TasksMax={pids}"
             subprocess.run(
                 ["systemctl", "set-property", "--runtime", self.name, *limits], check=True
             )
             subprocess.run(["systemctl", "start", self.name], check=True)
-            assert int((MOUNT / self.name / "pids.max").read_text()) == PIDS
+            assert int((MOUNT / self.name / "pids.max").read_text()) == pids
         else:
             self.leaves = [MOUNT / self.name / "farm"]
             self.leaves[0].mkdir(parents=True)
             for parent in MOUNT, MOUNT / self.name:
                 (parent / "cgroup.subtree_control").write_text("+memory +pids +cpu")
-            (MOUNT / self.name / "memory.max").write_text(str(MEMORY_BYTES))
-            (MOUNT / self.name / "pids.max").write_text(str(PIDS))
+            (MOUNT / self.name / "memory.max").write_text(str(memory_bytes))
+            (MOUNT / self.name / "pids.max").write_text(str(pids))
 
     def confine(self, command):
         """The command, changed to start in a cgroup of its own inside the cap."""

@@ -166,9 +166,13 @@ class Server(Process):
                     pids.append(int(status.parent.name))
         return pids
 
+    def remember_worker(self):
+        """Has it ended with the test, even if it outlives the farm."""
+        self._children.update(os.pidfd_open(pid) for pid in self.worker_pids())
+
     def kill(self):
         """The farm alone. Its worker lives on until the test ends."""
-        self._children.update(os.pidfd_open(pid) for pid in self.worker_pids())
+        self.remember_worker()
         super().kill()
 
     def close(self):
@@ -179,7 +183,7 @@ class Server(Process):
         while self._children:
             child = self._children.pop()
             with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(child, signal.SIGTERM)
+                signal.pidfd_send_signal(child, signal.SIGINT)
             select.select([child], [], [], STOP_SECONDS)
             os.close(child)
         super().close()
