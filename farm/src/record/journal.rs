@@ -48,6 +48,7 @@ impl Journal {
 
     /// The farms, live or dead, that have a journal here.
     pub fn farms(out: &Path) -> Result<Vec<Uuid>, Error> {
+        make_folder(&out.join(FOLDER))?;
         let names = names(&out.join(FOLDER))?;
         Ok(names.iter().filter_map(|name| Uuid::try_parse(name).ok()).collect())
     }
