@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from benches import agent, clone, empty, fork, gvisor, humaneval, report, round_trip
+from benches import agent, clone, empty, fleet, fork, gvisor, humaneval, report, round_trip, soak
 from benches.contest import hold
 from benches.rig import Rig
 
@@ -21,11 +21,17 @@ BENCHMARKS = {
     "gvisor-idle": gvisor.idle,
     "clone": clone.benchmark,
 }
+# These fill the machine or take an hour, so they run only when named. Each prints its own report.
+STUDIES = {
+    "fleet": fleet.study,
+    "soak": soak.study,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="benches/run", description=__doc__)
-    parser.add_argument("--only", action="append", choices=BENCHMARKS, help="may be repeated")
+    names = [*BENCHMARKS, *STUDIES]
+    parser.add_argument("--only", action="append", choices=names, help="may be repeated")
     parser.add_argument("--rounds", type=int, help="default: 5, and 3 for `empty`")
     parser.add_argument("--runtime", default="docker", help="the targets are for docker")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies each turn's length")
@@ -41,6 +47,9 @@ def main() -> None:
         print(rig.describe())
         for name in args.only or BENCHMARKS:
             print(f"\n{name}:", end="", file=sys.stderr, flush=True)
+            if name in STUDIES:
+                results[name] = STUDIES[name](rig, args.scale, args.concurrency)
+                continue
             benchmark = BENCHMARKS[name](rig)
             standings = hold(benchmark, args.rounds, args.scale, args.concurrency)
             print(file=sys.stderr)
