@@ -5,7 +5,19 @@ import json
 import sys
 from pathlib import Path
 
-from benches import agent, clone, empty, fleet, fork, gvisor, humaneval, report, round_trip, soak
+from benches import (
+    agent,
+    clone,
+    empty,
+    fleet,
+    fork,
+    gvisor,
+    humaneval,
+    live,
+    report,
+    round_trip,
+    soak,
+)
 from benches.contest import hold
 from benches.rig import Rig
 
@@ -23,6 +35,7 @@ BENCHMARKS = {
 }
 # These fill the machine or take an hour, so they run only when named. Each prints its own report.
 STUDIES = {
+    "live": live.study,
     "fleet": fleet.study,
     "soak": soak.study,
 }
