@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use bytes::Bytes;
@@ -17,8 +16,10 @@ use crate::wire::serve::Sink;
 const MAX_LEFTOVER: usize = 1 << 20;
 
 fn read(fd: BorrowedFd<'_>) -> io::Result<Bytes> {
-    let mut buffer = [MaybeUninit::uninit(); MAX_CHUNK];
-    Ok(Bytes::copy_from_slice(rustix::io::read(fd, &mut buffer)?.0))
+    // On the stack, every page of it would be touched, and each idle sandbox would keep them.
+    let mut buffer = Vec::with_capacity(MAX_CHUNK);
+    rustix::io::read(fd, rustix::buffer::spare_capacity(&mut buffer))?;
+    Ok(Bytes::copy_from_slice(&buffer))
 }
 
 /// Sends what `stream` yields until it ends or `finished` is set, and says whether any was cut out.
