@@ -22,13 +22,22 @@ NAMESPACES = "unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child
 INIT = "sh", "-c", '"$@"; exit', "init"
 # Ray learns its own address by connecting a socket to a public one, unless clusters are off. They
 # are on only for the command that joins a node, and that one is told its address.
+# A raylet aborts if its agents take 15 s to say that they have no ports, so that is said for them.
 START = """
 import sys
 from ray._private import ray_constants, services
+from ray._private.node import Node
 from ray.scripts.scripts import main
 ray_constants.ENABLE_RAY_CLUSTER = "--head" not in sys.argv
 address = sys.argv.pop(1)
 services.node_ip_address_from_perspective = lambda _=None: address
+start_raylet = Node.start_raylet
+def start_raylet_without_waiting(node, *args, **options):
+    for name in "metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port":
+        with open(f"{node._session_dir}/{name}_{node._node_id}", "w") as file:
+            file.write("-1")
+    return start_raylet(node, *args, **options)
+Node.start_raylet = start_raylet_without_waiting
 main()
 """
 
@@ -86,9 +95,7 @@ class Node:
             ),
             *(f"--node-ip-address={self.address}", "--num-cpus=1"),
             f"--object-store-memory={100 << 20}",
-            # Else the raylet waits to hear them from its agents, and not for long.
-            *("--dashboard-agent-grpc-port=7001", "--dashboard-agent-listen-port=7002"),
-            *("--runtime-env-agent-port=7003", "--metrics-export-port=7004"),
+            "--runtime-env-agent-port=7003",
         ]
         if self.address == HEAD:
             command += ["--head", f"--port={cluster.port}", "--include-dashboard=false"]
