@@ -72,7 +72,7 @@ def node_ids():
 
 def on(node, function):
     strategy = NodeAffinitySchedulingStrategy(node_ids()[node.name], soft=False)
-    return ray.remote(function).options(scheduling_strategy=strategy, max_retries=0)
+    return ray.remote(function).options(scheduling_strategy=strategy)
 
 
 def only(node):
