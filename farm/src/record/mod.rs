@@ -6,6 +6,8 @@ mod config;
 mod convert;
 mod error;
 mod frame;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzz;
 mod journal;
 mod row;
 mod table;
