@@ -194,6 +194,11 @@ def test_exec_has_its_own_directory_and_variables(farm, runtime):
         assert episode.exec(show, cwd="sub", env={"A": "step"}).stdout == b"/app/sub\nstep\n"
 
 
+def test_the_first_step_may_name_the_workdir_itself(farm, runtime):
+    with farm.episode(Task("named", workdir="/new/place")) as episode:
+        assert episode.exec(["pwd"], cwd="/new/place").stdout == b"/new/place\n"
+
+
 def test_a_program_that_cannot_start_is_a_result(episode):
     missing = episode.exec(["no-such-program"])
     assert missing.exit_code == 127 and b"no-such-program" in missing.stderr

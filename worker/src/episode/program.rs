@@ -102,7 +102,7 @@ pub fn terminal(start: v1::StartTerminal, mut context: Context) -> request::Kind
 }
 
 fn adjust(context: &mut Context, cwd: &str, env: BTreeMap<String, String>, user: String) {
-    if !cwd.is_empty() {
+    if !cwd.is_empty() && cwd != context.cwd {
         context.cwd = match cwd.starts_with('/') {
             true => cwd.into(),
             false => format!("{}/{cwd}", context.cwd.trim_end_matches('/')),
