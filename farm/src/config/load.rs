@@ -47,10 +47,11 @@ impl Config {
                 bail!("{place}: `{}` is not a section; they are {sections}", name.get_ref());
             }
         }
+        let variables = variables.iter().filter(|(name, value)| !is_of_a_service(name, value));
+        let variables = &variables.cloned().collect::<Vec<_>>();
         for (name, _) in variables {
             let rest = name.trim_start_matches(PREFIX);
             let other = OTHER_VARIABLES.contains(&rest) || rest.starts_with("TEST_");
-            // Not an error, since Kubernetes sets such variables for a service named rollfarm.
             if !other && split(name, &sections).is_none() {
                 tracing::warn!("{name} is ignored: it does not name a section and a key");
             }
@@ -88,6 +89,14 @@ impl Source<'_> {
         let line = self.text().lines().nth(self.line_number(offset) - 1).unwrap_or_default();
         anyhow!("{}: `{}`: {}", self.place(offset), line.trim(), error.message())
     }
+}
+
+/// Kubernetes tells each pod of every service, such as one named `rollfarm-farm`, in variables.
+fn is_of_a_service(name: &str, value: &str) -> bool {
+    name.ends_with("_SERVICE_HOST")
+        || name.contains("_SERVICE_PORT")
+        || name.contains("_PORT_") && name.contains("_TCP")
+        || name.ends_with("_PORT") && value.starts_with("tcp://")
 }
 
 fn sections_of<T: Default + Serialize>() -> anyhow::Result<Vec<String>> {

@@ -60,7 +60,10 @@ fn a_variable_overrides_the_file_and_is_read_as_its_keys_type() {
         ("ROLLFARM_NETWORK_ALLOW_PRIVATE", r#"["10.0.0.1"]"#),
         ("ROLLFARM_MOUNTS_DATA", "/srv/data"),
         ("ROLLFARM_URL", "not a setting"),
-        ("ROLLFARM_SERVICE_HOST", "nor this"),
+        ("ROLLFARM_FARM_SERVICE_HOST", "10.0.0.5"),
+        ("ROLLFARM_FARM_SERVICE_PORT_GRPC", "7440"),
+        ("ROLLFARM_FARM_PORT", "tcp://10.0.0.5:7440"),
+        ("ROLLFARM_FARM_PORT_7440_TCP_PROTO", "tcp"),
     ];
     let Config { farm, queue, limits, max_limits, worker, .. } =
         read("[queue]\nsize = 7\nwait = \"5s\"", &variables).unwrap();
