@@ -12,15 +12,14 @@ from benches.rig import Rig
 from benches.server import Server
 
 SECONDS = 3600
-LAP_SECONDS = 1.0
+LAP_SECONDS = 2.0
 SAMPLES = 120
 STANDING = 32
 FORKS = 2
 # Something is flat if its last quarter is no higher than its second by this share, or by its
-# slack. The first quarter is for filling what is bounded: the results kept for retries, above all.
+# slack. The first quarter is for filling what is bounded: kept results, and the snapshots of forks.
 TOLERANCE = 0.05
 SLACK = {"MiB": 1.0, "count": 2}
-SNAPSHOTS = "disk: images and snapshots"
 
 AGENT = rollfarm.Task(
     "add",
@@ -104,7 +103,7 @@ def _sample(server: Server) -> Sample:
         "memory: slots' kernel": charged["kernel"],
         "disk: journal": disk(*journal),
         "disk: slots": disk(*rest),
-        SNAPSHOTS: disk(*store),
+        "disk: images and snapshots": disk(*store),
     }
     counts = {
         "descriptors: farm": descriptors(farm),
@@ -127,8 +126,6 @@ def _report(samples: list[Sample]) -> dict[str, object]:
         quarters = [median(values[n * size : (n + 1) * size]) for n in range(4)]
         flat = quarters[3] - quarters[1] <= max(quarters[1] * TOLERANCE, SLACK[unit])
         verdict = "flat" if flat else "GROWS"
-        if name == SNAPSHOTS and not flat:
-            verdict += " (a fork's snapshot is kept for an hour)"
         label, digits = (f"{name}, MiB", 1) if unit == "MiB" else (name, 0)
         print(f"  {label:34}" + "".join(f"{q:9.{digits}f}" for q in quarters) + f"  {verdict}")
     return {name: {"unit": unit, "samples": values} for (name, unit), values in series.items()}

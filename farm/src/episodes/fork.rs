@@ -14,8 +14,8 @@ use super::{Farm, Hold, Job, Key, Named, Order, Receipt, Refusal, life, no_such_
 use crate::record::EpisodeRow;
 use crate::scheduler::{Affinity, Kind, Request};
 
-/// Nobody asked for a fork's snapshot, so it does not take up disk for as long as others do.
-const SNAPSHOT_SECONDS: f64 = 3600.0;
+/// Nobody asked for a fork's snapshot, so it is kept only for as long as forks may take to start.
+const SNAPSHOT_SECONDS: f64 = 600.0;
 
 impl Farm {
     pub async fn fork(

@@ -22,7 +22,7 @@ pub use self::record::Record;
 use crate::fault::Fault;
 use crate::images::{Image, Layer, Store};
 
-const SWEEP_INTERVAL: Duration = Duration::from_secs(600);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
