@@ -214,12 +214,19 @@ fn a_task_that_cannot_work_is_refused_by_field() {
     }
 }
 
+pub fn seeded(cases: u32) -> ProptestConfig {
+    let rng_seed = RngSeed::Fixed(1);
+    ProptestConfig { cases, rng_seed, failure_persistence: None, ..ProptestConfig::default() }
+}
+
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(seeded(256))]
+
+    #[test]
+    fn any_text_comes_through_an_answer_unchanged(text in r#"(\PC|["\\\n]|NaN|\\ud800)*"#) {
+        let row = json!({"task_id": "a", "completion": text}).to_string();
+        prop_assert_eq!(&with_file(row, load_answers).unwrap()[0].completion, &text);
+    }
 
     #[test]
     fn any_text_comes_through_a_row_unchanged(prompt in r#"(\PC|["\\\n]|NaN|\\ud800)*"#) {

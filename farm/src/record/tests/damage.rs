@@ -5,6 +5,8 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::record::frame::{self, Marker};
+use crate::record::fuzz;
+use crate::record::row::{Entry, Row};
 
 const MARKER: Marker = *b"\x91m\x03a\xe7r\x5ck";
 
@@ -61,6 +63,32 @@ proptest! {
     fn noise_among_markers_gives_no_frame(pieces in vec(vec(any::<u8>(), 0..24), 0..8)) {
         let noise = pieces.join(&MARKER[..]);
         prop_assert!(frame::decode(MARKER, &noise.into()).unwrap().payloads.is_empty());
+    }
+
+    #[test]
+    fn noise_hides_no_frame_that_follows_it(pieces in vec(vec(any::<u8>(), 0..24), 0..8)) {
+        fuzz::read(&pieces.join(&b"[marker]"[..]));
+    }
+
+    #[test]
+    fn rows_in_any_order_and_with_any_damage_reach_parquet_once(
+        rows in vec((0..3, "[ab]", any::<u32>(), any::<Option<(prop::sample::Index, u8)>>()), 0..8),
+    ) {
+        let mut input = Vec::new();
+        for (kind, id, index, damage) in rows {
+            let row = match kind {
+                0 => Row::Opened(episode(&id, "run")),
+                1 => Row::Step(step(&id, "run", index, "out")),
+                _ => Row::Ended(scored(&id, "run")),
+            };
+            let mut payload = prost::Message::encode_to_vec(&Entry { row: Some(row) });
+            if let Some((at, byte)) = damage {
+                *at.get_mut(&mut payload) = byte;
+            }
+            input.push(payload.len() as u8);
+            input.extend(payload);
+        }
+        fuzz::recover(&input, scratch().path());
     }
 }
 

@@ -1,5 +1,6 @@
 use std::os::unix::fs::symlink;
 
+use proptest::prelude::*;
 use rollfarm_proto::v1::network::Mode;
 use tempfile::TempDir;
 
@@ -153,4 +154,39 @@ fn a_link_is_followed_only_within_its_task() {
     assert_eq!(files[0].kind, Some(Kind::Content("FROM scratch\n".into())));
     assert!(relink("../../outside").unwrap_err().contains("outside its task"));
     assert!(relink(".").unwrap_err().contains("a folder that holds it"));
+}
+
+proptest! {
+    #![proptest_config(crate::tasks::tests::seeded(128))]
+
+    #[test]
+    fn a_damaged_task_toml_gives_a_valid_task_or_an_error_that_says_where(
+        at in any::<prop::sample::Index>(),
+        length in 0..6usize,
+        patch in r#"([\[\]{}"'=,.\\\n/é-]|\\u0000|nan|inf|1e99|0){0,2}"#,
+    ) {
+        let mut text = include_str!("../../../fuzz/task.toml").to_owned();
+        let at = at.index(text.len() - length);
+        text.replace_range(at..at + length, &patch);
+        let root = tree(&[("task.toml", &text)]);
+        match load(root.path()) {
+            Ok(tasks) => prop_assert_eq!(validate(&tasks[0]), Ok(())),
+            Err(error) => {
+                prop_assert!(error.path.starts_with(root.path().join("one")));
+                prop_assert!(error.line.is_none_or(|line| line <= text.lines().count() + 1));
+            }
+        }
+    }
+
+    #[test]
+    fn whatever_is_ignored_before_it_the_last_pattern_decides(
+        noise in r"([\[\]!^*?/\\\n.abé-]|\*\*){0,24}",
+    ) {
+        for (last, kept) in [("a.b", false), ("!a.b", true)] {
+            let patterns = format!("{noise}\n{last}\n");
+            let files = [("environment/.dockerignore", &*patterns), ("environment/a.b", "")];
+            let context = only(&tree(&files)).build.unwrap().context;
+            prop_assert_eq!(paths(&context).contains(&"a.b"), kept);
+        }
+    }
 }
