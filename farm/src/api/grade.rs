@@ -56,8 +56,8 @@ impl Reader {
         let Ok(queued) = self.read_ahead.clone().acquire_owned().await else { return Ok(None) };
         let Some(request) = self.requests.message().await? else { return Ok(None) };
         let request_id = request.request_id.clone();
-        let order = Arc::new(order::grade(&self.farm, &self.client, request)?);
-        self.farm.await_runtimes(&order).await?;
+        let order =
+            order::ready(&self.farm, order::grade(&self.farm, &self.client, request)).await?;
         let found = admit(&self.farm, &order).await?;
         Ok(Some(Row { farm: self.farm.clone(), request_id, order, found, queued }))
     }

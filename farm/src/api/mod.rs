@@ -59,8 +59,11 @@ impl farm_server::Farm for Service {
         &self,
         request: Request<v1::OpenEpisodeRequest>,
     ) -> Reply<v1::OpenEpisodeResponse> {
-        let order = Arc::new(order::open(&self.farm, &caller(&request)?, request.into_inner())?);
-        self.farm.await_runtimes(&order).await?;
+        let order = order::ready(
+            &self.farm,
+            order::open(&self.farm, &caller(&request)?, request.into_inner()),
+        )
+        .await?;
         let found = self.farm.admit(&order)?;
         drop(order);
         self.farm.opening(&found).await.map(Response::new)
@@ -73,9 +76,10 @@ impl farm_server::Farm for Service {
         let (client, v1::OpenGroupRequest { episode, count }) =
             (caller(&request)?, request.into_inner());
         check_count(count)?;
-        let order = Arc::new(order::open(&self.farm, &client, episode.unwrap_or_default())?);
-        self.farm.await_runtimes(&order).await?;
-        self.farm.open_group(&order, count).await.map(Response::new)
+        let order = order::open(&self.farm, &client, episode.unwrap_or_default());
+        let order = order::ready(&self.farm, order).await?;
+        let opened = self.farm.open_group(&order, count).await;
+        opened.map(Response::new).map_err(|refusal| self.farm.soften(refusal))
     }
 
     async fn attach(&self, request: Request<v1::AttachRequest>) -> Reply<v1::AttachResponse> {

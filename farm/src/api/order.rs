@@ -1,6 +1,7 @@
 //! Turns a request for an episode into an order: checked, and with the farm's defaults filled in.
 
 use std::fmt::Display;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -75,6 +76,13 @@ pub fn grade(farm: &Farm, client: &Client, request: GradeRequest) -> Result<Orde
         let job = checked.map_or_else(Job::Reject, |()| Job::Grade { task, answer });
         Ok(Order { key, row, priority: options.priority, avoid: None, job })
     })
+}
+
+/// Waits until a worker is known to have the order's runtimes.
+pub async fn ready(farm: &Arc<Farm>, order: Result<Order, Status>) -> Result<Arc<Order>, Status> {
+    let order = order.map_err(|refusal| farm.soften(refusal))?;
+    farm.await_runtimes(&order).await.map_err(|refusal| farm.soften(refusal))?;
+    Ok(Arc::new(order))
 }
 
 fn off_thread_if_large<T>(size: usize, work: impl FnOnce(usize) -> T) -> T {

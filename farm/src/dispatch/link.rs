@@ -87,6 +87,7 @@ struct State {
     unacknowledged_bytes: usize,
     /// A message is to go out even if there is no command.
     due: bool,
+    stalled: bool,
     sender: Option<Waker>,
     heartbeat: Heartbeat,
 }
@@ -194,9 +195,9 @@ impl Link {
     }
 
     /// Has a heartbeat sent, and returns whether the session is still on.
-    pub(super) fn beat(&self, session: Session) -> bool {
+    pub(super) fn beat(&self, session: Session, stalled: bool) -> bool {
         let mut state = self.state();
-        state.due = true;
+        (state.due, state.stalled) = (true, stalled);
         state.wake();
         state.is_current(session)
     }
@@ -232,7 +233,8 @@ impl Link {
             let last = state.session == session && !state.acknowledged.is_empty();
             let acknowledged = last.then(|| std::mem::take(&mut state.acknowledged));
             return Poll::Ready(
-                acknowledged.map(|acknowledged| FarmMessage { kind: None, acknowledged }),
+                acknowledged
+                    .map(|acknowledged| FarmMessage { acknowledged, ..FarmMessage::default() }),
             );
         }
         let next = state.unanswered.range(state.sent.saturating_add(1)..).next();
@@ -248,6 +250,7 @@ impl Link {
         Poll::Ready(Some(FarmMessage {
             kind: command.map(farm_message::Kind::Command),
             acknowledged: std::mem::take(&mut state.acknowledged),
+            stalled: state.stalled,
         }))
     }
 

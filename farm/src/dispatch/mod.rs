@@ -72,7 +72,7 @@ impl Dispatch for Service {
 
         let welcome = Welcome { heartbeat_seconds: HEARTBEAT.as_secs_f64() };
         let kind = Some(farm_message::Kind::Welcome(welcome));
-        let welcome = stream::iter([FarmMessage { kind, acknowledged: Vec::new() }]);
+        let welcome = stream::iter([FarmMessage { kind, ..FarmMessage::default() }]);
         let commands = stream::poll_fn(move |cx| link.poll_next(session, cx));
         Ok(Response::new(welcome.chain(commands).map(Ok).boxed()))
     }
@@ -144,7 +144,8 @@ async fn listen(
             message = messages.message() => message,
             _ = heartbeats.tick() => {
                 silent += 1;
-                if !link.beat(session) || silent > SILENT_HEARTBEATS {
+                let stalled = farm.recorder().is_some_and(|recorder| recorder.ready().is_err());
+                if !link.beat(session, stalled) || silent > SILENT_HEARTBEATS {
                     break "it has gone silent".to_owned();
                 }
                 continue;

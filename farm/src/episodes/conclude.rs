@@ -16,6 +16,9 @@ use crate::http::metrics;
 use crate::record::{self, Act, EpisodeRow, StepRow};
 use crate::scheduler::Time;
 
+/// Of a verifier's output, in an outcome that is asked for again. More would push out other outcomes.
+const KEPT_OUTPUT: usize = 64 << 10;
+
 impl Life {
     pub(super) async fn conclude(&mut self, ended: Ended) {
         let (farm, episode) = (self.farm.clone(), self.episode.clone());
@@ -51,8 +54,6 @@ impl Life {
         metrics::ended(outcome.status());
         tracing::debug!(id = %episode.id, outcome.end_reason, outcome.error, "episode ended");
 
-        // Decoded bytes share the connection's buffer, which a small result would keep alive whole.
-        outcome.output = Bytes::copy_from_slice(&outcome.output);
         let receipt = Receipt { value: Arc::new(outcome), journaled };
         farm.with_state(|state, now| {
             state.leave(episode.id, self.key);
@@ -75,6 +76,11 @@ impl State {
         let repeatable = opened || outcome.value.status() != v1::Status::Cancelled;
         let request = Key::from_stored(&row.request).filter(|_| repeatable);
         let id = opened.then(|| Key::of_episode(&row.client, &row.episode_id));
+        let mut outcome = outcome.clone();
+        let output = &outcome.value.output;
+        // A copy, since decoded bytes share a connection's buffer and would keep all of it alive.
+        let output = Bytes::copy_from_slice(&output[output.len().saturating_sub(KEPT_OUTPUT)..]);
+        Arc::make_mut(&mut outcome.value).output = output;
         for key in request.into_iter().chain(id) {
             self.outcomes.keep(key, outcome.clone(), outcome.value.encoded_len(), now);
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rollfarm_proto::worker::{Command, Heartbeat, Hello, command};
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::state::State;
 use super::trials::Trial;
@@ -127,6 +127,18 @@ impl Farm {
             tokio::time::sleep_until((self.started + REJOIN_WAIT).into()).await;
         }
         self.with_state(|state, _| state.links.values().cloned().collect())
+    }
+
+    /// Just after a restart, what the workers so far cannot do is no reason to give up.
+    pub fn soften(&self, refusal: Status) -> Status {
+        let early = self.resumed && self.started.elapsed() < REJOIN_WAIT;
+        if early && refusal.code() == Code::FailedPrecondition {
+            return Status::unavailable(format!(
+                "workers are still coming back: {}",
+                refusal.message()
+            ));
+        }
+        refusal
     }
 
     /// Returns once a worker that is to stay has joined.

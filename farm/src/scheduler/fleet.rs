@@ -148,6 +148,12 @@ impl Fleet {
         suitable.map(|member| member.offer.most[lane.kind]).reduce(|sum, most| sum + most)
     }
 
+    /// The same, within what their machines can bear just now.
+    pub fn bearable(&self, lane: &Lane) -> usize {
+        let suitable = self.members.values().filter(|member| member.suits(lane));
+        suitable.map(|member| member.offer.most[lane.kind].min(member.limit[lane.kind])).sum()
+    }
+
     pub fn room(&self, lane: &Lane) -> usize {
         self.open_to(lane, &[]).map(|(_, member)| member.room(lane.kind)).sum()
     }
@@ -189,7 +195,9 @@ impl Fleet {
     fn open_to(&self, lane: &Lane, reserved: &[Lane]) -> impl Iterator<Item = (WorkerId, &Member)> {
         let members = || self.members.iter().map(|(id, member)| (*id, member));
         let avoided = lane.avoid.filter(|&avoid| {
-            members().any(|(id, member)| id != avoid && member.connected && member.suits(lane))
+            members().any(|(id, member)| {
+                id != avoid && member.connected && member.limit[lane.kind] > 0 && member.suits(lane)
+            })
         });
         members().filter(move |(id, member)| {
             member.room(lane.kind) > 0

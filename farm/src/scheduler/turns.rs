@@ -95,8 +95,8 @@ impl Scheduler {
             if !over_quota && self.fleet.fits(lane, &reserved.lanes, count) {
                 return (Some(ticket), reserved);
             }
-            // Workers may have gone since it was let in, and it must not stop those that are left.
-            if reserve && count > 1 && self.fleet.capacity(lane) >= Some(count) {
+            // One that would not fit even if all others ended must not keep the workers idle.
+            if reserve && count > 1 && self.fleet.bearable(lane) >= count {
                 reserved.first.get_or_insert(ticket);
                 if over_quota {
                     reserved.quotas.push((run.clone(), of_client));

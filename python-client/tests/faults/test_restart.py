@@ -6,6 +6,7 @@ while there is no farm, and to its end under the next one. All of them share one
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -469,3 +470,13 @@ def test_a_farm_that_is_restarted_on_a_full_disk_ends_no_episode(small_disk, fle
     disk.make_room()
     fleet.start_farm()
     ran_once(fleet, episode)
+
+
+def test_the_time_without_a_farm_is_not_the_episodes(fleet):
+    fleet = fleet(own_worker=True)
+    episode = fleet.rpc.open(checked_by("test -e done", limits={"time_seconds": 8})).episode_id
+    fleet.server.kill()
+    time.sleep(8.5)
+    fleet.start_farm()
+    assert fleet.rpc.sh(episode, "touch done").observation.exit_code == 0
+    assert ending(fleet.rpc.verify(episode)) == CORRECT

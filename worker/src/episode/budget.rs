@@ -62,6 +62,13 @@ impl Budget {
         self.running_since.get_or_insert(now);
     }
 
+    /// Gives back time that passed on the clock while the policy could not act.
+    pub fn excuse(&mut self, time: Duration) {
+        if self.running_since.is_some() {
+            self.time_left += time;
+        }
+    }
+
     /// The first limit that the episode ran into. Using the last step is not running into one.
     pub fn reached(&mut self, now: Instant) -> Option<Limit> {
         if self.deadline().is_some_and(|deadline| deadline <= now) {

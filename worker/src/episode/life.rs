@@ -41,7 +41,7 @@ impl Life {
         let verifying = self.unless_cancelled(verify::run(stage, sandbox, grade.answer));
         let verdict = stage.egress.during(sandbox, verifying).await;
         let opened = Some(started.opened.clone());
-        let ended = Ended { opened, ..self.conclude(&started, verdict).await };
+        let ended = Ended { opened, ..self.conclude(&started, verdict, false).await };
         self.leave(Some(ticket), reply::Kind::Ended(ended));
     }
 
@@ -54,18 +54,20 @@ impl Life {
         let counted = self.machine.pressure.count_running();
         ticket.answer(reply::Kind::Opened(started.opened.clone()));
         let running = async {
-            let (id, snapshots) = (&self.entry.id, &self.machine.snapshots);
+            let (id, Machine { snapshots, outages, .. }) = (&self.entry.id, &*self.machine);
             let stop = &CancellationToken::new();
-            let scene = Scene { id, started: &started, snapshots, cancel: &self.cancel, stop };
-            let Finish { ending, taken, steps, end } = Live::new(scene).run(&mut self.inbox).await;
-            (Box::pin(self.judge(&started, ending)).await, taken, steps, end)
+            let scene =
+                Scene { id, started: &started, snapshots, outages, cancel: &self.cancel, stop };
+            let Finish { ending, taken, owed_verdict, steps, end } =
+                Live::new(scene).run(&mut self.inbox).await;
+            (Box::pin(self.judge(&started, ending)).await, taken, owed_verdict, steps, end)
         };
-        let (verdict, taken, steps, mut end) =
+        let (verdict, taken, owed_verdict, steps, mut end) =
             started.stage.egress.during(&started.sandbox, running).await;
         // The sandbox is destroyed in the background, but the policy must not act once it is told
         // that the episode is over.
         let kill = timeout(KILL_PATIENCE, started.sandbox.ask(request::Kind::KillAll(KillAll {})));
-        let (_, ended) = Box::pin(join(kill, self.conclude(&started, verdict))).await;
+        let (_, ended) = Box::pin(join(kill, self.conclude(&started, verdict, owed_verdict))).await;
         drop((started, counted));
         let reply = reply::Kind::Ended(Ended { steps: Some(taken), ..ended });
         steps.into_iter().for_each(|ticket| ticket.answer(reply.clone()));
@@ -132,11 +134,11 @@ impl Life {
     }
 
     /// Adds what the episode used to its verdict, and takes back a reward that the machine spoiled.
-    async fn conclude(&self, started: &Started, verdict: Verdict) -> Ended {
+    async fn conclude(&self, started: &Started, verdict: Verdict, wanted_disk: bool) -> Ended {
         let Verdict { mut outcome, observation: mut verifier, usage } = verdict;
         let usage = verify::together(usage, started.sandbox.usage().await);
         let limits = started.limits();
-        let uses_disk = limits.disk_bytes > limits.memory_bytes / 2;
+        let uses_disk = wanted_disk || limits.disk_bytes > limits.memory_bytes / 2;
         let exhausted = || self.machine.pressure.exhausted(started.since, uses_disk);
         if outcome.status() == Status::Scored
             && let Some(lacking) = usage.starved.then_some(Fault::STARVED_OF).or_else(exhausted)

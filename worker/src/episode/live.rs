@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::pin::pin;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures::StreamExt;
@@ -24,7 +25,7 @@ use super::step::Taken;
 use super::{Order, save};
 use crate::fault::Fault;
 use crate::pool::Loss;
-use crate::session::Ticket;
+use crate::session::{Outages, Ticket};
 use crate::snapshot::Snapshots;
 
 /// Steps of one episode that may run at once, and likewise its forwarded connections.
@@ -49,6 +50,7 @@ pub struct Scene<'a> {
     pub id: &'a str,
     pub started: &'a Started,
     pub snapshots: &'a Snapshots,
+    pub outages: &'a Outages,
     /// An `End` that cancels has arrived.
     pub cancel: &'a CancellationToken,
     /// Stops the running steps and forwards.
@@ -58,6 +60,8 @@ pub struct Scene<'a> {
 pub struct Live<'a> {
     scene: Scene<'a>,
     budget: Budget,
+    /// The total of the outages when the budget last heard of them.
+    excused: Duration,
     actions: Actions<'a>,
     steps: FuturesUnordered<Running<'a>>,
     forwards: FuturesUnordered<BoxFuture<'a, ()>>,
@@ -82,6 +86,8 @@ pub struct Live<'a> {
 pub struct Finish {
     pub ending: Ending,
     pub taken: u32,
+    /// A snapshot or a pause failed, which a full disk may have caused.
+    pub owed_verdict: bool,
     pub steps: Vec<Ticket>,
     pub end: Option<Ticket>,
 }
@@ -90,6 +96,7 @@ impl<'a> Live<'a> {
     pub fn new(scene: Scene<'a>) -> Self {
         Self {
             budget: Budget::start(&scene.started.limits(), Instant::now()),
+            excused: scene.outages.total(),
             actions: Actions::new(scene.started, scene.stop),
             steps: FuturesUnordered::new(),
             forwards: FuturesUnordered::new(),
@@ -117,7 +124,11 @@ impl<'a> Live<'a> {
             }
             tokio::select! {
                 biased;
-                () = &mut alarm, if deadline.is_some() => Box::pin(self.time_is_up()).await,
+                () = &mut alarm, if deadline.is_some() => {
+                    if !self.excuse_outages() {
+                        Box::pin(self.time_is_up()).await;
+                    }
+                }
                 Some(step) = self.steps.next() => self.finish_step(step),
                 Some(()) = self.forwards.next() => {}
                 order = inbox.recv() => match order.map(|order| *order) {
@@ -130,10 +141,17 @@ impl<'a> Live<'a> {
             }
         };
         let ending = Box::pin(self.end(mode)).await;
-        Finish { ending, taken: self.taken, steps: self.unanswered, end }
+        Finish {
+            ending,
+            taken: self.taken,
+            owed_verdict: self.owes_verdict,
+            steps: self.unanswered,
+            end,
+        }
     }
 
     async fn step(&mut self, step: Step, ticket: Ticket) {
+        self.excuse_outages();
         let Step { request, action, input, streamed } = step;
         let request = request.first_chunk().copied().map(u128::from_le_bytes);
         let Some(kind) = action.and_then(|action| action.kind) else {
@@ -166,6 +184,13 @@ impl<'a> Live<'a> {
                 Err(limit) => ticket.answer(reply::Kind::LimitReached(limit.end_reason().into())),
             },
         }
+    }
+
+    /// Returns whether there has been one since the last time.
+    fn excuse_outages(&mut self) -> bool {
+        let before = std::mem::replace(&mut self.excused, self.scene.outages.total());
+        self.budget.excuse(self.excused - before);
+        self.excused > before
     }
 
     fn takes_no_steps(&mut self) -> Option<&'static str> {
@@ -313,6 +338,7 @@ impl<'a> Live<'a> {
     }
 
     async fn end(&mut self, mode: Mode) -> Ending {
+        self.excuse_outages();
         let limit = self.budget.reached(Instant::now());
         if (self.paused.is_some() || self.services_frozen)
             && let Err(loss) = self.scene.started.sandbox.freeze(false).await

@@ -28,7 +28,7 @@ use crate::fault::Fault;
 use crate::images::Store;
 use crate::pool::Pool;
 use crate::pressure::Pressure;
-use crate::session::Ticket;
+use crate::session::{Outages, Ticket};
 use crate::snapshot::Snapshots;
 
 /// What all episodes of a worker draw on.
@@ -38,6 +38,7 @@ pub struct Machine {
     pub store: Store,
     pub snapshots: Snapshots,
     pub pressure: Pressure,
+    pub outages: Outages,
 }
 
 /// Boxed, because a channel keeps room for many messages and most episodes are idle.

@@ -81,17 +81,7 @@ impl Store {
         let reference = name.parse::<Reference>().ok();
         let in_docker = if reference.is_some() { docker::inspect(name).await } else { Ok(None) };
         if let Ok(Some(found)) = &in_docker {
-            let is_current = |image: &Arc<Image>| !is_copy(image) || image.digest == found.id;
-            if let Some(image) = have.filter(is_current) {
-                return Ok(image);
-            }
-            let _filling = self.lock(&key.claim()).await?;
-            if let Some(image) = self.load(&key).await?.filter(is_current) {
-                return Ok(image);
-            }
-            tracing::info!(image = name, "copying an image from Docker");
-            let parts = docker::fetch(self, found, HashMap::new()).await?;
-            return self.keep(key, name, Source::Docker, parts).await;
+            return self.take_from_docker(name, found).await;
         } else if let Some(image) =
             have.as_ref().filter(|image| image.record.source == Source::Docker)
         {
@@ -122,6 +112,26 @@ impl Store {
             (Err(Fault::Image(_)), Err(outage)) => Err(outage),
             (pulled, _) => pulled,
         }
+    }
+
+    /// Copies Docker's image, unless the store has it or one of its own.
+    pub(super) async fn take_from_docker(
+        &self,
+        name: &str,
+        found: &docker::Found,
+    ) -> Result<Arc<Image>, Fault> {
+        let key = Key::named(name);
+        let is_current = |image: &Arc<Image>| !is_copy(image) || image.digest == found.id;
+        if let Some(image) = self.load(&key).await?.filter(is_current) {
+            return Ok(image);
+        }
+        let _filling = self.lock(&key.claim()).await?;
+        if let Some(image) = self.load(&key).await?.filter(is_current) {
+            return Ok(image);
+        }
+        tracing::info!(image = name, "copying an image from Docker");
+        let parts = docker::fetch(self, found, HashMap::new()).await?;
+        self.keep(key, name, Source::Docker, parts).await
     }
 
     async fn find_build(&self, digest: &str, build: ImageBuild) -> Result<Arc<Image>, Fault> {

@@ -44,8 +44,11 @@ impl Store {
 
     /// What another worker may copy under this name. Nothing is pulled for it.
     pub(crate) async fn lend(&self, name: &str) -> Result<Option<Arc<Image>>, Fault> {
-        if name.parse::<Reference>().is_ok() && matches!(docker::inspect(name).await, Ok(Some(_))) {
-            return self.named(name).await.map(Some);
+        // Not through `named`, which may be waiting for the very search that has come here.
+        if name.parse::<Reference>().is_ok()
+            && let Ok(Some(found)) = docker::inspect(name).await
+        {
+            return self.take_from_docker(name, &found).await.map(Some);
         }
         self.load(&Key::named(name)).await
     }

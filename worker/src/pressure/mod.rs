@@ -30,6 +30,7 @@ const LAST_PIDS: u64 = 16;
 const SHORTEST_TURN: Duration = Duration::from_secs(1);
 const LONGEST_TURN: Duration = Duration::from_secs(30);
 const IDLE_ENOUGH: f64 = 0.2;
+const STRAGGLERS_PER_TURN: usize = 2;
 
 pub struct Pressure {
     config: Worker,
@@ -38,6 +39,8 @@ pub struct Pressure {
     /// Episodes whose sandboxes exist, and so show in a reading.
     running: Arc<AtomicU32>,
     verifiers: Semaphore,
+    /// For those that have had their turn on a busy machine. Some of them only sleep.
+    stragglers: Semaphore,
     _watcher: AbortOnDropHandle<()>,
 }
 
@@ -69,6 +72,7 @@ impl Pressure {
         Self {
             config: config.worker.clone(),
             verifiers: Semaphore::new(config.worker.max_grades as usize),
+            stragglers: Semaphore::new(STRAGGLERS_PER_TURN * config.worker.max_grades as usize),
             _watcher: AbortOnDropHandle::new(tokio::spawn(watcher)),
             gauges,
             state,
@@ -119,8 +123,11 @@ impl Pressure {
         let give_way = async {
             let since = Instant::now();
             sleep(SHORTEST_TURN).await;
-            while self.state.borrow().idle < IDLE_ENOUGH && since.elapsed() < LONGEST_TURN {
+            let mut straggler = None;
+            while self.state.borrow().idle < IDLE_ENOUGH && straggler.is_none() {
                 sleep(LOOK_EVERY).await;
+                straggler =
+                    self.stragglers.try_acquire().ok().filter(|_| since.elapsed() > LONGEST_TURN);
             }
             drop(turn);
             std::future::pending().await

@@ -89,6 +89,7 @@ impl Connection {
         shift.ledger.attach(self.outgoing.clone());
         let result = self.exchange(shift).await;
         shift.ledger.detach();
+        shift.machine.outages.begin(Duration::ZERO);
         if result.is_ok() {
             self.send(worker_message::Kind::Goodbye(true));
             let heard = async { while let Ok(Some(_)) = self.incoming.message().await {} };
@@ -113,6 +114,10 @@ impl Connection {
             let commands = async {
                 while let Some(message) = self.incoming.message().await? {
                     silent_for = 0;
+                    match message.stalled {
+                        true => shift.machine.outages.begin(Duration::ZERO),
+                        false => shift.machine.outages.end(),
+                    }
                     shift.ledger.acknowledge(&message.acknowledged);
                     if let Some(farm_message::Kind::Command(command)) = message.kind
                         && shift.ledger.admit(&command)
@@ -131,6 +136,7 @@ impl Connection {
                 _ = heartbeats.tick() => {
                     let silence = period * silent_for;
                     if silent_for >= SILENT_HEARTBEATS && silence >= MIN_SILENCE {
+                        shift.machine.outages.begin(silence);
                         return Err(anyhow!("the farm has been silent for {silence:?}"));
                     }
                     silent_for += 1;

@@ -5,6 +5,7 @@ mod connection;
 mod dial;
 mod errands;
 mod ledger;
+mod outages;
 mod pipe;
 mod ready;
 mod ticket;
@@ -25,6 +26,7 @@ use self::connection::{Connection, Failure};
 use self::dial::Address;
 pub use self::dial::dial;
 use self::ledger::Ledger;
+pub(crate) use self::outages::Outages;
 pub(crate) use self::pipe::{Broken, Pipe, PipeReader, PipeWriter};
 use self::ready::ReadyFile;
 pub(crate) use self::ticket::Ticket;
@@ -77,8 +79,9 @@ pub async fn run(
         // Not cut short by a shutdown: a pool that is half started could not be cleared away.
         let pool = Pool::start(&config, store.clone()).await?;
         let (config, store, snapshots) = (config.clone(), store.clone(), snapshots.clone());
-        let pressure = Pressure::watch(&config);
-        let shift = Shift::new(Machine { config, pool, store, snapshots, pressure }, &signals);
+        let (pressure, outages) = (Pressure::watch(&config), Outages::default());
+        let shift =
+            Shift::new(Machine { config, pool, store, snapshots, pressure, outages }, &signals);
         let ended = shift.work(&farm, on_loss).await;
         shift.end().await;
         match ended {

@@ -86,6 +86,15 @@ fn room_that_is_kept_for_a_group_lapses_later_each_time() {
 }
 
 #[test]
+fn no_room_is_kept_for_a_group_that_the_machines_cannot_bear() {
+    let mut scheduler = with_worker(offer(&["a"], 9, 1));
+    scheduler.limit(WorkerId(1), Counts { episodes: 4, grades: 1 }, START);
+    scheduler.submit(request(10..15, "group"), START).unwrap();
+    scheduler.submit(request([1], "single"), START).unwrap();
+    assert_eq!(placed(&mut scheduler), [1]);
+}
+
+#[test]
 fn a_group_leaves_the_queue_whole() {
     let mut scheduler = Scheduler::new(BOUNDS, Quotas::default());
     scheduler.submit(request(1..=2, "r"), START).unwrap();

@@ -91,11 +91,8 @@ impl<'a> Family<'a> {
         among.into_iter().filter(belongs).filter_map(|pid| Some((pid, Stat::of(pid)?)))
     }
 
-    /// The CPU time so far, and how many threads want more right now.
     pub fn activity(&self) -> (Duration, usize) {
-        self.members(processes::all()).fold((Duration::ZERO, 0), |(time, busy), (pid, stat)| {
-            (time + stat.cpu_time, busy + stat.busy_threads(pid))
-        })
+        processes::activity(self.members(processes::all()))
     }
 
     /// Returns once the members are dead.

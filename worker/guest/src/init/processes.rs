@@ -78,6 +78,13 @@ impl Stat {
     }
 }
 
+/// The CPU time so far, and how many threads want more right now.
+pub fn activity(of: impl Iterator<Item = (Pid, Stat)>) -> (Duration, usize) {
+    of.fold((Duration::ZERO, 0), |(time, busy), (pid, stat)| {
+        (time + stat.cpu_time, busy + stat.busy_threads(pid))
+    })
+}
+
 pub fn is_alive(pid: Pid) -> bool {
     Stat::of(pid).is_some_and(|stat| stat.is_alive())
 }

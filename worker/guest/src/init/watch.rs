@@ -7,6 +7,8 @@ use rollfarm_proto::guest::Bounds;
 use tokio::time::{Instant, sleep};
 
 use super::family::{Family, Head};
+use super::limits::Limits;
+use super::processes::{self, Stat};
 use crate::wire::serve::Sink;
 
 const LOOKS: u32 = 20;
@@ -37,7 +39,7 @@ pub async fn must_stop(bounds: &Bounds, family: &Family<'_>, sink: &Sink) -> Sto
     };
     let unhindered = async {
         match limit(bounds.unhindered_milliseconds) {
-            Some(limit) => run_unhindered(limit, family).await,
+            Some(limit) => run_unhindered(limit, family.limits).await,
             None => pending().await,
         }
     };
@@ -73,16 +75,17 @@ async fn spend(limit: Duration, family: &Family<'_>) {
     }
 }
 
-/// Returns once a family has done what would take it `limit` on a machine with nothing else to do.
-async fn run_unhindered(limit: Duration, family: &Family<'_>) {
+/// Returns once the sandbox has done what would take it `limit` on a machine with nothing else to do.
+/// All of its processes count, since a verifier may be waiting for a service of the policy's.
+async fn run_unhindered(limit: Duration, limits: &Limits) {
     let gap = (limit / LOOKS).clamp(SHORTEST_GAP, LONGEST_GAP);
-    let limits = family.limits;
     let clock = || limits.cpu_granted().or_else(|| limits.cpu_clock());
     let (mut passed, mut used) = (Duration::ZERO, clock().unwrap_or_default());
     while passed < limit {
         let since = Instant::now();
         sleep(gap).await;
-        let (seen, busy) = family.activity();
+        let all = processes::all().into_iter().filter_map(|pid| Some((pid, Stat::of(pid)?)));
+        let (seen, busy) = processes::activity(all);
         let now_used = clock().unwrap_or(seen).max(used);
         let wanted_cpus = (busy.max(1) as f64).min(limits.cpus()).max(FEWEST_CPUS);
         let worked = (now_used - used).div_f64(wanted_cpus).min(since.elapsed());
