@@ -94,7 +94,7 @@ async fn outcome(
 }
 
 /// A batch waits for room in the queue, where a single request is refused.
-async fn admit(farm: &Arc<Farm>, order: &Arc<Order>) -> Result<Found, Status> {
+pub async fn admit(farm: &Arc<Farm>, order: &Arc<Order>) -> Result<Found, Status> {
     let since = Instant::now();
     loop {
         match farm.admit(order) {

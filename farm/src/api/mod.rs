@@ -1,9 +1,10 @@
 //! The public `rollfarm.v1.Farm` service: it checks each request, and passes it to the farm.
 
 pub mod action;
+mod annotation;
 pub mod auth;
-mod grade;
-mod order;
+pub mod grade;
+pub mod order;
 
 use std::sync::Arc;
 
@@ -19,7 +20,7 @@ use crate::episodes::{Ending, Farm, Key, Step, no_such_episode};
 use crate::scheduler::EpisodeId;
 
 /// Leaves room for what the farm wraps around a request when it passes it to a worker.
-const MAX_REQUEST_BYTES: usize = MAX_MESSAGE_BYTES - (64 << 10);
+pub const MAX_REQUEST_BYTES: usize = MAX_MESSAGE_BYTES - (64 << 10);
 
 /// Of forks, and of a group.
 const MAX_COUNT: u32 = 4096;
@@ -161,6 +162,36 @@ impl farm_server::Farm for Service {
         let responses =
             grade::responses(self.farm.clone(), caller(&request)?, request.into_inner());
         Ok(Response::new(responses.boxed()))
+    }
+
+    async fn annotate(&self, request: Request<v1::AnnotateRequest>) -> Reply<v1::AnnotateResponse> {
+        let (client, request) = (caller(&request)?, request.into_inner());
+        within_message_limit(request.encoded_len()).map_err(invalid)?;
+        let annotation = annotation::check(request.annotation).map_err(invalid)?;
+        let id = episode(&request.episode_id)?;
+        let key = Key::of_request(&request.request_id, &[b"annotate", id.0.as_bytes()]);
+        self.farm.annotate((&client, id), key, annotation).await?;
+        Ok(Response::new(v1::AnnotateResponse {}))
+    }
+
+    async fn list_outcomes(
+        &self,
+        request: Request<v1::ListOutcomesRequest>,
+    ) -> Reply<v1::ListOutcomesResponse> {
+        let (client, v1::ListOutcomesRequest { run, page }) =
+            (caller(&request)?, request.into_inner());
+        let run = if run.is_empty() { order::DEFAULT_RUN.into() } else { run };
+        self.farm.outcomes(client, run, page).await.map(Response::new)
+    }
+
+    async fn digest_task(
+        &self,
+        request: Request<v1::DigestTaskRequest>,
+    ) -> Reply<v1::DigestTaskResponse> {
+        let task = request.into_inner().task.unwrap_or_default();
+        let task_digest =
+            order::off_thread_if_large(task.encoded_len(), |_| crate::tasks::digest(&task));
+        Ok(Response::new(v1::DigestTaskResponse { task_digest }))
     }
 
     async fn renew_leases(

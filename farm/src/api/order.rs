@@ -20,7 +20,7 @@ use crate::record::EpisodeRow;
 use crate::scheduler::Client;
 use crate::tasks;
 
-const DEFAULT_RUN: &str = "default";
+pub const DEFAULT_RUN: &str = "default";
 const MAX_NAME_BYTES: usize = 256;
 const MAX_METADATA_BYTES: usize = 1 << 20;
 
@@ -77,12 +77,13 @@ pub fn grade(farm: &Farm, client: &Client, request: GradeRequest) -> Result<Orde
     })
 }
 
-fn off_thread_if_large<T>(size: usize, work: impl FnOnce(usize) -> T) -> T {
+pub fn off_thread_if_large<T>(size: usize, work: impl FnOnce(usize) -> T) -> T {
     if size > MAX_INLINE_BYTES { tokio::task::block_in_place(|| work(size)) } else { work(size) }
 }
 
 fn row(client: &Client, options: &EpisodeOptions) -> Result<EpisodeRow, String> {
     check_run(&options.run)?;
+    text("options.group_id", &options.group_id, MAX_NAME_BYTES)?;
     if options.metadata.len() > MAX_METADATA_BYTES {
         let size = options.metadata.len();
         return Err(format!(
@@ -101,6 +102,7 @@ fn row(client: &Client, options: &EpisodeOptions) -> Result<EpisodeRow, String> 
         seed: options.seed,
         metadata: options.metadata.clone(),
         attempt: options.attempt,
+        group_id: options.group_id.clone(),
         ..EpisodeRow::default()
     })
 }

@@ -79,7 +79,8 @@ impl Farm {
         let keys: Vec<_> = (0..count).map(|nth| order.key.map(|key| key.part(nth))).collect();
         // The same when the request is sent again.
         let id = order.key.map_or_else(rand::random, |key| key.part(count).into());
-        let group_id = hex::encode::<[u8; 16]>(id);
+        let given = Some(order.row.group_id.clone()).filter(|given| !given.is_empty());
+        let group_id = given.unwrap_or_else(|| hex::encode::<[u8; 16]>(id));
         let members = self.admit_together(order, &keys, |nth| EpisodeRow {
             attempt: order.row.attempt.saturating_add(nth as u32),
             group_id: group_id.clone(),

@@ -71,6 +71,7 @@ impl State {
         outcome: &Receipt<Arc<Outcome>>,
         now: Time,
     ) {
+        self.annotations.ended(row, now);
         let repeatable = opened || outcome.value.status() != v1::Status::Cancelled;
         let request = Key::from_stored(&row.request).filter(|_| repeatable);
         let id = opened.then(|| Key::of_episode(&row.client, &row.episode_id));

@@ -94,7 +94,7 @@ impl Life {
     /// An error means that the worker refused to open it.
     async fn start(&mut self, order: Arc<Order>) -> Result<Start, Status> {
         let (source, grade) = match &order.job {
-            Job::Open(source) => (source.clone(), None),
+            Job::Open(source) | Job::Program(source) => (source.clone(), None),
             Job::Fork(snapshot) => (open::Source::SnapshotId(snapshot.clone()), None),
             Job::Grade { task, answer } => (open::Source::Task(task.clone()), Some(answer.clone())),
             Job::Reject(reason) => return Ok(Start::Over(rejected(reason))),

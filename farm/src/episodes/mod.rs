@@ -5,6 +5,7 @@
 //! loses nothing, and one that is sent again finds the work that the first began.
 
 mod admit;
+mod annotate;
 mod conclude;
 mod episode;
 mod excerpt;
@@ -216,7 +217,7 @@ impl Found {
         }
     }
 
-    fn end(&self, ending: Ending) {
+    pub fn end(&self, ending: Ending) {
         if let Self::Live(Hold { episode, .. }) = self {
             episode.end(ending);
         }

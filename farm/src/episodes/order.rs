@@ -23,6 +23,8 @@ pub struct Order {
 #[derive(Clone)]
 pub enum Job {
     Open(open::Source),
+    /// An episode that computes from start to end, and so takes a grading's room.
+    Program(open::Source),
     /// Opens from a snapshot that its parent has just taken.
     Fork(String),
     Grade {
@@ -38,7 +40,7 @@ impl Order {
     pub(super) fn lane(&self) -> Option<Lane> {
         let kind = match &self.job {
             Job::Open(_) | Job::Fork(_) => Kind::Episode,
-            Job::Grade { .. } => Kind::Grade,
+            Job::Program(_) | Job::Grade { .. } => Kind::Grade,
             Job::Reject(_) => return None,
         };
         Some(Lane { avoid: self.avoid, ..lane_of(&self.row, kind) })
@@ -47,13 +49,15 @@ impl Order {
     /// What the scheduler is asked for, but for the episodes' ids. This may hash a whole build.
     pub(super) fn request(&self) -> Option<Request> {
         let affinity = match &self.job {
-            Job::Open(open::Source::Task(task)) | Job::Grade { task, .. } => {
+            Job::Open(open::Source::Task(task))
+            | Job::Program(open::Source::Task(task))
+            | Job::Grade { task, .. } => {
                 let image = images::name_in_store(&task.image, task.build.as_ref());
                 Affinity::Image(Asset::named(&image))
             }
-            Job::Open(open::Source::SnapshotId(id)) | Job::Fork(id) => {
-                Affinity::Snapshot(snapshot_asset(id))
-            }
+            Job::Open(open::Source::SnapshotId(id))
+            | Job::Program(open::Source::SnapshotId(id))
+            | Job::Fork(id) => Affinity::Snapshot(snapshot_asset(id)),
             Job::Reject(_) => return None,
         };
         let (episodes, run) = (Vec::<EpisodeId>::new(), run_of(&self.row));

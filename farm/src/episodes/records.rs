@@ -2,7 +2,7 @@
 
 use tonic::Status;
 
-use crate::record::{self, EpisodeRow, Recorder, StepRow};
+use crate::record::{self, AnnotationRow, EpisodeRow, Recorder, StepRow};
 
 /// A result, and whether the rows about it reached the journal when they were written.
 #[derive(Clone)]
@@ -41,6 +41,11 @@ impl Records {
     pub async fn ended(&self, row: EpisodeRow) -> bool {
         let Some(recorder) = &self.0 else { return true };
         recorder.ended(row).await.is_ok()
+    }
+
+    pub async fn annotation(&self, row: AnnotationRow) -> bool {
+        let Some(recorder) = &self.0 else { return true };
+        recorder.annotation(row).await.is_ok()
     }
 
     pub async fn flush(&self) -> Result<(), Status> {

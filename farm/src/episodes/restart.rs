@@ -31,7 +31,7 @@ pub struct Missing {
 
 impl Farm {
     /// Waits for the open episodes, and keeps the last results for requests that come again.
-    pub(super) fn inherit(self: &Arc<Self>, Legacy { open, steps, ended }: Legacy) {
+    pub(super) fn inherit(self: &Arc<Self>, Legacy { open, steps, ended, annotations }: Legacy) {
         if !open.is_empty() {
             tracing::info!(
                 "an earlier farm left {} episodes; waiting for their workers",
@@ -39,6 +39,7 @@ impl Farm {
             );
         }
         self.with_state(|state, now| {
+            state.annotations.inherit(&annotations, now);
             let mut outputs = HashMap::new();
             for step in steps {
                 let observation = step.observation;

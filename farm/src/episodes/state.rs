@@ -7,6 +7,7 @@ use rollfarm_proto::v1::Outcome;
 use rollfarm_proto::worker::command;
 
 use super::Named;
+use super::annotate::Annotations;
 use super::episode::{Episode, Placement};
 use super::kept::{Kept, Key};
 use super::records::Receipt;
@@ -28,6 +29,7 @@ pub struct State {
     /// By episode and by request. Apart from `answers`, so that large outputs cannot push them out.
     pub outcomes: Kept<Receipt<Arc<Outcome>>>,
     pub answers: Kept<Answer>,
+    pub annotations: Annotations,
     pub stopping: bool,
 }
 
@@ -50,6 +52,7 @@ impl State {
             requested: HashMap::new(),
             outcomes: Kept::new(farm.retry_window, half),
             answers: Kept::new(farm.retry_window, half),
+            annotations: Annotations::new(config),
             stopping: false,
         }
     }

@@ -1,6 +1,7 @@
-//! The HTTP port: `/metrics` for Prometheus, and `/healthz` for probes.
+//! The HTTP port: `/metrics` for Prometheus, `/healthz` for probes, and other tools' protocols.
 
 pub mod metrics;
+mod run_code;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,9 +34,10 @@ pub async fn serve(
 ) {
     let routes = Router::new()
         .route("/metrics", get(scrape))
-        .layer(from_fn_with_state(access, authorize))
+        .layer(from_fn_with_state(access.clone(), authorize))
         // After the layer, and so open: probes carry no token, and it tells them nothing more.
         .route("/healthz", get(async || "ok\n"))
+        .merge(run_code::routes(farm.clone(), access))
         .with_state((farm, all.clone()));
     let upkeep = async {
         loop {

@@ -45,6 +45,8 @@ pub struct Legacy {
     /// Its last rows, of which clients may not have heard.
     pub steps: Vec<StepRow>,
     pub ended: Vec<EpisodeRow>,
+    /// The `request` of each of its last annotations.
+    pub annotations: Vec<Bytes>,
 }
 
 /// Takes the newest journal that a dead farm has left to be carried on, and converts what it has.
@@ -170,6 +172,12 @@ impl Converter {
                     self.open.remove(&row.episode_id);
                     self.legacy.iter_mut().for_each(|legacy| legacy.ended.push(row.clone()));
                     (Table::Episodes, row.run)
+                }
+                Some(Row::Annotation(row)) => {
+                    self.legacy
+                        .iter_mut()
+                        .for_each(|legacy| legacy.annotations.push(row.request.clone()));
+                    (Table::Annotations, row.run)
                 }
                 None => {
                     contents.damaged = true;

@@ -7,6 +7,7 @@ mod convert;
 mod error;
 mod frame;
 mod journal;
+pub mod lookup;
 mod row;
 mod table;
 #[cfg(test)]
@@ -29,7 +30,7 @@ pub use self::convert::Legacy;
 use self::error::At;
 pub use self::error::Error;
 use self::journal::Journal;
-pub use self::row::{Act, EpisodeRow, StepRow, before_now, now};
+pub use self::row::{Act, AnnotationRow, EpisodeRow, StepRow, before_now, now};
 use self::row::{Entry, Row};
 pub use self::table::{run_folder, status_name};
 
@@ -125,6 +126,10 @@ impl Recorder {
         row.cost = Some(self.0.config.cost(&row));
         row.outcome.output.clear();
         self.record(Row::Ended(row)).await
+    }
+
+    pub async fn annotation(&self, row: AnnotationRow) -> Result<(), Error> {
+        self.record(Row::Annotation(row)).await
     }
 
     async fn record(&self, row: Row) -> Result<(), Error> {

@@ -136,10 +136,26 @@ pub enum Act {
     Verify(()),
 }
 
+/// What a client has said of an episode.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct AnnotationRow {
+    #[prost(string, tag = "1")]
+    pub episode_id: String,
+    #[prost(string, tag = "2")]
+    pub run: String,
+    #[prost(message, required, tag = "3")]
+    pub annotation: v1::Annotation,
+    #[prost(int64, tag = "4")]
+    pub annotated_at: i64,
+    /// As in [`EpisodeRow`].
+    #[prost(bytes = "bytes", tag = "5")]
+    pub request: Bytes,
+}
+
 /// One record of the journal.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(super) struct Entry {
-    #[prost(oneof = "Row", tags = "1, 2, 3")]
+    #[prost(oneof = "Row", tags = "1, 2, 3, 4")]
     pub row: Option<Row>,
 }
 
@@ -151,4 +167,6 @@ pub(super) enum Row {
     Step(StepRow),
     #[prost(message, tag = "3")]
     Ended(EpisodeRow),
+    #[prost(message, tag = "4")]
+    Annotation(AnnotationRow),
 }

@@ -1,3 +1,4 @@
+from rollfarm.v1 import annotation_pb2 as _annotation_pb2
 from rollfarm.v1 import episode_pb2 as _episode_pb2
 from rollfarm.v1 import task_pb2 as _task_pb2
 from google.protobuf.internal import containers as _containers
@@ -33,7 +34,7 @@ class DescribeResponse(_message.Message):
     def __init__(self, version: _Optional[str] = ..., runtimes: _Optional[_Iterable[str]] = ..., default_runtime: _Optional[str] = ..., default_image: _Optional[str] = ..., records: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., max_message_bytes: _Optional[int] = ..., redial_seconds: _Optional[float] = ...) -> None: ...
 
 class EpisodeOptions(_message.Message):
-    __slots__ = ("run", "runtime", "untrusted", "seed", "metadata", "attempt", "priority")
+    __slots__ = ("run", "runtime", "untrusted", "seed", "metadata", "attempt", "priority", "group_id")
     RUN_FIELD_NUMBER: _ClassVar[int]
     RUNTIME_FIELD_NUMBER: _ClassVar[int]
     UNTRUSTED_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +42,7 @@ class EpisodeOptions(_message.Message):
     METADATA_FIELD_NUMBER: _ClassVar[int]
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    GROUP_ID_FIELD_NUMBER: _ClassVar[int]
     run: str
     runtime: str
     untrusted: bool
@@ -48,7 +50,8 @@ class EpisodeOptions(_message.Message):
     metadata: str
     attempt: int
     priority: int
-    def __init__(self, run: _Optional[str] = ..., runtime: _Optional[str] = ..., untrusted: _Optional[bool] = ..., seed: _Optional[int] = ..., metadata: _Optional[str] = ..., attempt: _Optional[int] = ..., priority: _Optional[int] = ...) -> None: ...
+    group_id: str
+    def __init__(self, run: _Optional[str] = ..., runtime: _Optional[str] = ..., untrusted: _Optional[bool] = ..., seed: _Optional[int] = ..., metadata: _Optional[str] = ..., attempt: _Optional[int] = ..., priority: _Optional[int] = ..., group_id: _Optional[str] = ...) -> None: ...
 
 class OpenEpisodeRequest(_message.Message):
     __slots__ = ("request_id", "task", "snapshot_id", "options")
@@ -224,6 +227,61 @@ class GradeResponse(_message.Message):
     request_id: str
     outcome: _episode_pb2.Outcome
     def __init__(self, request_id: _Optional[str] = ..., outcome: _Optional[_Union[_episode_pb2.Outcome, _Mapping]] = ...) -> None: ...
+
+class AnnotateRequest(_message.Message):
+    __slots__ = ("request_id", "episode_id", "annotation")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    EPISODE_ID_FIELD_NUMBER: _ClassVar[int]
+    ANNOTATION_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    episode_id: str
+    annotation: _annotation_pb2.Annotation
+    def __init__(self, request_id: _Optional[str] = ..., episode_id: _Optional[str] = ..., annotation: _Optional[_Union[_annotation_pb2.Annotation, _Mapping]] = ...) -> None: ...
+
+class AnnotateResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListOutcomesRequest(_message.Message):
+    __slots__ = ("run", "page")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    page: str
+    def __init__(self, run: _Optional[str] = ..., page: _Optional[str] = ...) -> None: ...
+
+class ListOutcomesResponse(_message.Message):
+    __slots__ = ("episodes", "next_page")
+    class Episode(_message.Message):
+        __slots__ = ("outcome", "task_digest", "attempt", "group_id", "parent_id")
+        OUTCOME_FIELD_NUMBER: _ClassVar[int]
+        TASK_DIGEST_FIELD_NUMBER: _ClassVar[int]
+        ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+        GROUP_ID_FIELD_NUMBER: _ClassVar[int]
+        PARENT_ID_FIELD_NUMBER: _ClassVar[int]
+        outcome: _episode_pb2.Outcome
+        task_digest: str
+        attempt: int
+        group_id: str
+        parent_id: str
+        def __init__(self, outcome: _Optional[_Union[_episode_pb2.Outcome, _Mapping]] = ..., task_digest: _Optional[str] = ..., attempt: _Optional[int] = ..., group_id: _Optional[str] = ..., parent_id: _Optional[str] = ...) -> None: ...
+    EPISODES_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_FIELD_NUMBER: _ClassVar[int]
+    episodes: _containers.RepeatedCompositeFieldContainer[ListOutcomesResponse.Episode]
+    next_page: str
+    def __init__(self, episodes: _Optional[_Iterable[_Union[ListOutcomesResponse.Episode, _Mapping]]] = ..., next_page: _Optional[str] = ...) -> None: ...
+
+class DigestTaskRequest(_message.Message):
+    __slots__ = ("task",)
+    TASK_FIELD_NUMBER: _ClassVar[int]
+    task: _task_pb2.Task
+    def __init__(self, task: _Optional[_Union[_task_pb2.Task, _Mapping]] = ...) -> None: ...
+
+class DigestTaskResponse(_message.Message):
+    __slots__ = ("task_digest",)
+    TASK_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    task_digest: str
+    def __init__(self, task_digest: _Optional[str] = ...) -> None: ...
 
 class RenewLeasesRequest(_message.Message):
     __slots__ = ("episode_ids",)

@@ -1,6 +1,7 @@
 //! The Parquet tables: where their files go, and how rows are encoded.
 
 mod action;
+mod annotations;
 mod episodes;
 mod steps;
 
@@ -35,6 +36,7 @@ const MAX_FOLDER_BYTES: usize = 100;
 pub enum Table {
     Episodes,
     Steps,
+    Annotations,
 }
 
 impl Table {
@@ -42,6 +44,7 @@ impl Table {
         match self {
             Self::Episodes => "episodes",
             Self::Steps => "steps",
+            Self::Annotations => "annotations",
         }
     }
 
@@ -74,17 +77,19 @@ impl Table {
     }
 
     fn batch(self, entries: &[Bytes]) -> Result<RecordBatch, ParquetError> {
-        let (mut episodes, mut steps) = (Vec::new(), Vec::new());
+        let (mut episodes, mut steps, mut annotations) = (Vec::new(), Vec::new(), Vec::new());
         for entry in entries {
             match Entry::decode(entry.clone()).map_err(io::Error::other)?.row {
                 Some(Row::Ended(row)) => episodes.push(row),
                 Some(Row::Step(row)) => steps.push(row),
+                Some(Row::Annotation(row)) => annotations.push(row),
                 Some(Row::Opened(_)) | None => {}
             }
         }
         let columns = match self {
             Self::Episodes => episodes::columns(&episodes)?,
             Self::Steps => steps::columns(&steps),
+            Self::Annotations => annotations::columns(&annotations)?,
         };
         // Every column may hold nulls, so that all files have one schema, now and when more are added.
         let columns = columns.into_iter().map(|(name, array)| (name, array, true));
