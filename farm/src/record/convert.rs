@@ -71,6 +71,7 @@ pub fn take_over(
             match Entry::decode(payload).ok().and_then(|entry| entry.row) {
                 Some(Row::Step(step)) => legacy.steps.push(step),
                 Some(Row::Ended(row)) => legacy.ended.push(row),
+                Some(Row::Annotation(row)) => legacy.annotations.push(row.request),
                 _ => {}
             }
         }
@@ -181,12 +182,7 @@ impl Converter {
                     self.open.remove(&row.episode_id);
                     (Table::Episodes, row.run)
                 }
-                Some(Row::Annotation(row)) => {
-                    self.legacy
-                        .iter_mut()
-                        .for_each(|legacy| legacy.annotations.push(row.request.clone()));
-                    (Table::Annotations, row.run)
-                }
+                Some(Row::Annotation(row)) => (Table::Annotations, row.run),
                 None => {
                     contents.damaged = true;
                     continue;
