@@ -12,13 +12,15 @@ from rollfarm._errors import (
     FileError,
     InvalidInput,
     LimitReached,
+    ModelError,
     Refused,
     Unreachable,
 )
-from rollfarm._results import Outcome, Result
+from rollfarm._results import Attempt, Outcome, Result
 from rollfarm._task import Build, File, Limits, Solution, Task, Verifier
 
 __all__ = [
+    "Attempt",
     "Build",
     "Episode",
     "EpisodeEnded",
@@ -31,9 +33,11 @@ __all__ = [
     "InvalidInput",
     "LimitReached",
     "Limits",
+    "ModelError",
     "Outcome",
     "Refused",
     "Result",
+    "ShellAgent",
     "Solution",
     "Stream",
     "Task",
@@ -43,12 +47,15 @@ __all__ = [
     "aio",
     "connect",
     "load_tasks",
+    "read_groups",
 ]
 
 if TYPE_CHECKING:
     from rollfarm import aio
+    from rollfarm._agent.shell import ShellAgent
     from rollfarm._blocking import Episode, Farm, Forward, Group, Stream, Terminal, connect
     from rollfarm._loading import load_tasks
+    from rollfarm._reading import read_groups
 else:
     # A process that only handles tasks and outcomes never loads hpack, protobuf or asyncio.
     def __getattr__(name):
@@ -56,7 +63,8 @@ else:
             raise AttributeError(f"module 'rollfarm' has no attribute {name!r}")
         if name == "aio":
             return _import_module("rollfarm.aio")
-        home = "rollfarm._loading" if name == "load_tasks" else "rollfarm._blocking"
+        homes = {"ShellAgent": "_agent.shell", "load_tasks": "_loading", "read_groups": "_reading"}
+        home = f"rollfarm.{homes.get(name, '_blocking')}"
         value = globals()[name] = getattr(_import_module(home), name)
         return value
 

@@ -1,17 +1,18 @@
 """The blocking client. Each method runs its namesake in `rollfarm.aio` on the caller's thread."""
 
 import functools
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Generator
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from rollfarm import _episode, _farm, _group, _programs
-from rollfarm._results import Result
+from rollfarm._results import Attempt, Result
 from rollfarm._text import Path
 from rollfarm._transport.blocking import BlockingChannel, run
 
 if TYPE_CHECKING:
     from rollfarm import _forward  # noqa: F401
+    from rollfarm._rollout.iterate import Rollout
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,6 +35,16 @@ def _plain(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
 ) -> Callable[Concatenate[Any, P], R]:
     return _wrapped(method, lambda value: value)
+
+
+def _iterated(
+    method: Callable[Concatenate[Any, P], "Rollout"],
+) -> Callable[Concatenate[Any, P], Generator[Attempt, None, None]]:
+    @functools.wraps(method)
+    def blocking(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Generator[Attempt, None, None]:
+        return method(self._inner, *args, **kwargs)._in_the_background()
+
+    return blocking
 
 
 class _Blocking(Generic[Inner]):
@@ -108,6 +119,7 @@ class Episode(_Blocking[_episode.Episode]):
     fork = _wrapped(_episode.Episode.fork, _episodes)
     pause = _plain(_episode.Episode.pause)
     resume = _plain(_episode.Episode.resume)
+    annotate = _plain(_episode.Episode.annotate)
     verify = _plain(_episode.Episode.verify)
     close = _plain(_episode.Episode.close)
     cancel = _plain(_episode.Episode.cancel)
@@ -148,6 +160,8 @@ class Farm(_Blocking[_farm.Farm]):
     group = _wrapped(_farm.Farm.group, Group)
     attach = _wrapped(_farm.Farm.attach, Episode)
     grade = _plain(_farm.Farm.grade)
+    rollout = _iterated(_farm.Farm.rollout)
+    annotate = _plain(_farm.Farm.annotate)
     flush = _plain(_farm.Farm.flush)
     close = _plain(_farm.Farm.close)
 

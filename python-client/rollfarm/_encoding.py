@@ -41,25 +41,27 @@ def options(
     metadata: object,
     priority: int,
     attempt: int = 0,
+    group_id: str = "",
 ) -> farm_pb2.EpisodeOptions:
     return farm_pb2.EpisodeOptions(
         run=text("run", run or ""),
         runtime=text("runtime", runtime or ""),
         untrusted=bool(untrusted),
         seed=None if seed is None else units.whole("seed", seed, -(2**63), 2**63 - 1),
-        metadata="" if metadata is None else _json(metadata),
+        metadata="" if metadata is None else json_text(metadata),
         attempt=units.whole("attempt", attempt, least=0),
+        group_id=text("group_id", group_id),
         priority=units.whole("priority", priority, -(2**31), 2**31 - 1),
     )
 
 
-def _json(metadata: object) -> str:
+def json_text(value: object, name: str = "metadata") -> str:
     """JSON that every reader of the records accepts: no NaN and no lone surrogate."""
     try:
-        plain = json.loads(json.dumps(metadata, default=_array), parse_constant=lambda _: None)
+        plain = json.loads(json.dumps(value, default=_array), parse_constant=lambda _: None)
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidInput(f"metadata cannot be written as JSON: {error}") from None
-    return text("metadata", json.dumps(plain, ensure_ascii=False))
+        raise InvalidInput(f"{name} cannot be written as JSON: {error}") from None
+    return text(name, json.dumps(plain, ensure_ascii=False))
 
 
 def _array(value: Any) -> object:

@@ -1,5 +1,6 @@
 """One attempt at a task: its steps, and how it ends."""
 
+import copy
 import dataclasses
 import errno
 import io
@@ -9,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING, NoReturn
 
-from rollfarm import _decoding
+from rollfarm import _annotation, _decoding
 from rollfarm import _units as units
 from rollfarm._errors import Error, file_error
 from rollfarm._leases import Leases
@@ -251,6 +252,33 @@ class Episode:
         request = self._steps.request()
         request.action.resume.SetInParent()
         _checked("resume", await self._steps.whole(request))
+
+    async def annotate(
+        self,
+        *,
+        messages: Iterable[object] | None = None,
+        token_ids: Iterable[int] | None = None,
+        logprobs: Iterable[float] | None = None,
+        loss_mask: Iterable[int] | None = None,
+        policy_version: str | int | None = None,
+        metadata: object = None,
+    ) -> None:
+        """Adds a row to the `annotations` table, also after the episode has ended.
+
+        `messages` are as in OpenAI's chat API. `logprobs` and `loss_mask` have a value for each of
+        `token_ids`. All three may be NumPy's or PyTorch's arrays.
+        """
+        made = _annotation.annotation(
+            messages, token_ids, logprobs, loss_mask, policy_version, metadata
+        )
+        await _annotation.send(self._steps.channel, self.id, made)
+
+    def _over(self, channel: Channel) -> "Episode":
+        """The same episode, with the same lease, whose calls wait in another way."""
+        twin = object.__new__(Episode)
+        vars(twin).update(vars(self), _steps=copy.copy(self._steps))
+        twin._steps.channel = channel
+        return twin
 
     async def verify(self) -> Outcome:
         """Runs the verifier and ends the episode. If it is over, returns how it ended."""

@@ -58,6 +58,10 @@ class LimitReached(Error):
         return f"the episode takes no more steps ({self.end_reason}); call verify() for its reward"
 
 
+class ModelError(Error):
+    """The server of a `ShellAgent`'s model failed, or refused a request."""
+
+
 class FileError(Error, OSError):
     """A file could not be moved. It is also a `FileNotFoundError` or the like, by its `errno`."""
 

@@ -3,11 +3,11 @@
 import atexit
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from rollfarm import _encoding
+from rollfarm import _annotation, _encoding
 from rollfarm import _units as units
 from rollfarm._episode import Episode
 from rollfarm._errors import EpisodeEnded, Error, InvalidInput, Unreachable
@@ -24,6 +24,9 @@ from rollfarm._transport.call import Dropped
 from rollfarm._transport.channel import Channel, request_id
 from rollfarm.v1 import farm_pb2
 
+if TYPE_CHECKING:
+    from rollfarm._rollout.iterate import Rollout
+
 
 class Farm:
     """Comes from `connect`. Threads, tasks and forked children may share one."""
@@ -36,11 +39,13 @@ class Farm:
         private: PrivateFarm | None = None,
     ) -> None:
         self._channel = channel
+        self._channels = {type(channel): channel}
         self._described = described
         self._leases = Leases(channel.address, described.lease_seconds)
         channel.redial_seconds = described.redial_seconds
         self._runtime = runtime
         self._private = private
+        self._on_close: set[Callable[[], None]] = set()
         if private:
             channel.worth_retrying = private.running
             atexit.register(self._shut_down)
@@ -71,6 +76,7 @@ class Farm:
         metadata: object = None,
         attempt: int = 0,
         priority: int = 0,
+        group_id: str = "",
     ) -> Episode:
         """Waits for a fresh sandbox and starts an episode in it, of a task or from a snapshot.
 
@@ -78,7 +84,9 @@ class Farm:
         Raises `EpisodeEnded` if it ends before it can start, as when its image is missing.
         """
         runtime = self._runtime_for(runtime, untrusted)
-        options = _encoding.options(run, runtime, untrusted, seed, metadata, priority, attempt)
+        options = _encoding.options(
+            run, runtime, untrusted, seed, metadata, priority, attempt, group_id
+        )
         response = await self._channel.unary("OpenEpisode", _open_request(task, snapshot, options))
         episode = self._episode(farm_pb2.OpenEpisodeResponse.FromString(response))
         if ended := episode._steps.lease.outcome:
@@ -148,6 +156,85 @@ class Farm:
         batch = Batch(pairs, _encoding.options(run, runtime, untrusted, seed, metadata, priority))
         return await batch.grade(self._channel)
 
+    def rollout(
+        self,
+        tasks: Iterable[Task],
+        agent: Callable[[Any, Task], Any],
+        *,
+        attempts: int = 1,
+        concurrency: int = 64,
+        enough: int | None = None,
+        resume: bool = False,
+        on_error: Literal["raise", "mask", "verify"] = "raise",
+        progress: bool | None = None,
+        run: str | None = None,
+        runtime: str | None = None,
+        untrusted: bool = False,
+        seed: int | None = None,
+        metadata: object = None,
+        priority: int = 0,
+    ) -> "Rollout":
+        """Has `agent(episode, task)` make `attempts` at each task, and yields them as they finish.
+
+        A plain function gets a blocking episode and a thread; an `async def` gets an async one.
+        Once `enough` attempts at a task are scored, its others are cancelled. `resume` takes over
+        those that the records of `run` hold as finished. If the agent raises, `on_error` either
+        stops the rollout, cancels that episode, or verifies it. Attempt n gets `seed` + n.
+        """
+        from rollfarm._rollout.engine import Engine
+        from rollfarm._rollout.iterate import Rollout
+
+        options = {
+            "run": run,
+            "runtime": runtime,
+            "untrusted": untrusted,
+            "seed": seed,
+            "metadata": metadata,
+            "priority": priority,
+        }
+        return Rollout(
+            Engine(
+                self,
+                tasks,
+                agent,
+                attempts=attempts,
+                concurrency=concurrency,
+                enough=enough,
+                resume=resume,
+                on_error=on_error,
+                progress=progress,
+                options=options,
+            )
+        )
+
+    async def annotate(
+        self,
+        episode_id: str,
+        *,
+        messages: Iterable[object] | None = None,
+        token_ids: Iterable[int] | None = None,
+        logprobs: Iterable[float] | None = None,
+        loss_mask: Iterable[int] | None = None,
+        policy_version: str | int | None = None,
+        metadata: object = None,
+    ) -> None:
+        """As `Episode.annotate`, for any episode that was opened with the same token."""
+        made = _annotation.annotation(
+            messages, token_ids, logprobs, loss_mask, policy_version, metadata
+        )
+        await _annotation.send(self._channel, episode_id, made)
+
+    def _over(self, kind: type[Channel]) -> "Farm":
+        """The same client, with the same leases, whose calls wait in another way."""
+        if kind not in self._channels:
+            channel = kind(self._channel.address)
+            channel.redial_seconds = self._channel.redial_seconds
+            channel.worth_retrying = self._channel.worth_retrying
+            self._channels.setdefault(kind, channel)
+        twin = object.__new__(Farm)
+        vars(twin).update(vars(self), _channel=self._channels[kind])
+        return twin
+
     def _runtime_for(self, runtime: str | None, untrusted: bool) -> str | None:
         """`untrusted` picks its own runtime, which the client's default must not contradict."""
         return runtime or (None if untrusted else self._runtime)
@@ -161,10 +248,13 @@ class Farm:
         try:
             await self._channel.offload(self._shut_down)
         finally:
-            self._channel.close()
+            for channel in list(self._channels.values()):
+                channel.close()
 
     def _shut_down(self) -> None:
         try:
+            for stop in self._on_close.copy():
+                stop()
             self._leases.close()
         finally:
             if self._private:

@@ -1,6 +1,10 @@
 """What comes back from a step, and from an episode."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rollfarm._task import Task
 
 
 @dataclass(frozen=True)
@@ -46,3 +50,25 @@ class Outcome:
     steps: int = 0
     cpu_seconds: float = 0.0
     peak_memory_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One episode of a rollout, once it has ended."""
+
+    task: "Task" = field(repr=False)
+    number: int
+    """Its `attempt` in the records, from 0."""
+    group_id: str
+    outcome: Outcome
+    value: Any = None
+    """What the agent returned."""
+    error: Exception | None = None
+    """What the agent raised, unless `on_error` is `raise`."""
+    resumed: bool = False
+    """An earlier rollout finished it. It has no `value`, and its outcome no `output`."""
+
+    @property
+    def reward(self) -> float | None:
+        """The outcome's."""
+        return self.outcome.reward
