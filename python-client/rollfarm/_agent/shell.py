@@ -156,6 +156,7 @@ class ShellAgent:
 
 
 def _command(reply: str) -> str | None:
-    """The first block that is not marked as another language."""
+    """The first block that is not marked as another language, nor part of the model's reasoning."""
+    reply = reply.rpartition("</think>")[2].partition("<think>")[0]
     blocks = (_BLOCK.fullmatch(block[0]) for block in _ANY_BLOCK.finditer(reply))
     return next((block[2] for block in blocks if block), None)

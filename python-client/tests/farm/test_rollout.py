@@ -134,6 +134,29 @@ def test_leaving_a_rollout_cancels_what_is_under_way(local_server, farm, run, st
     assert statuses() == {"scored": 1, "cancelled": 1}
 
 
+@pytest.mark.parametrize("way", ["os.kill(os.getpid(), signal.SIGINT)", "leave.set()"])
+def test_ctrl_c_or_an_exit_cancels_and_does_not_wait_for_a_stuck_agent(
+    local_server, python, run, statuses, way
+):
+    source = f"""
+        import os, signal, sys, threading, rollfarm
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        leave = threading.Event()
+        def agent(episode, task):
+            if task.id == "quick":
+                return leave.wait()
+            {way}
+            threading.Event().wait()
+        tasks = [rollfarm.Task("stuck"), rollfarm.Task("quick")]
+        attempts = rollfarm.connect().rollout(tasks[: 1 + {"leave" in way}], agent, run=sys.argv[1])
+        next(attempts)
+    """
+    env = {"ROLLFARM_URL": local_server.url, "ROLLFARM_TOKEN": local_server.token}
+    done = python(source, run, env=env)
+    assert done.stderr.splitlines()[-1:] == ([] if "leave" in way else ["KeyboardInterrupt"])
+    assert statuses()["cancelled"] == 1
+
+
 def test_an_agents_error_stops_the_rollout_or_is_masked_or_verified(farm, run, statuses):
     def agent(episode, task):
         solve(episode, task)
@@ -157,7 +180,7 @@ def test_an_agent_at_its_limit_is_scored_and_a_broken_task_is_not(farm):
     }
 
 
-@pytest.mark.parametrize("where", ["remote", "private"])
+@pytest.mark.parametrize("where", ["remote", pytest.param("private", marks=pytest.mark.slow)])
 def test_a_killed_rollout_resumes_without_repeating_finished_work(
     local_server, python, tmp_path, run, where
 ):

@@ -72,7 +72,7 @@ def test_it_runs_each_command_until_a_reply_has_none(model, play):
         (503, {}),
         completion("```python\nx\n```\n````sh\nseq 1000 # ```\nexit 3\n````"),
         completion("```bash\nrm", finish="length"),
-        completion(TOUCH),
+        completion(f"<think>\n```bash\necho no\n```\n</think>{TOUCH}"),
         completion("Done."),
     ]
     agent = rollfarm.ShellAgent(model.url, "m", api_key="k", sampling={"top_p": 0.5}, max_output=10)
