@@ -6,11 +6,13 @@ from contextlib import suppress
 
 
 class Cable:
-    def __init__(self, url):
+    def __init__(self, url, path=None):
+        """With `path`, its near end is a Unix socket, which other network namespaces can reach."""
         self._target = ("127.0.0.1", int(url.rpartition(":")[2]))
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        near, family = (path, socket.AF_UNIX) if path else (("127.0.0.1", 0), socket.AF_INET)
+        self._listener = socket.create_server(near, family=family)
         self._lock, self._sockets = threading.Lock(), []
-        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.url = f"unix:{path}" if path else f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self.plugged = True
         self.lose_replies = False
         """Puts what the dialling end sends in `lost`, while the connection stays up."""

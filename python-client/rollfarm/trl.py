@@ -1,0 +1,226 @@
+"""Rewards and environments for TRL's `GRPOTrainer`."""
+
+import asyncio
+import functools
+import inspect
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from rollfarm import _fences
+from rollfarm import _units as units
+from rollfarm._adapting import Watch, default_farm, is_fault
+from rollfarm._blocking import Episode, Farm
+from rollfarm._errors import EpisodeEnded, Error, InvalidInput, LimitReached, Refused, Unreachable
+from rollfarm._results import Outcome
+from rollfarm._task import Task
+
+__all__ = ["Environment", "Tasks"]
+
+_log = logging.getLogger(__name__)
+# A thread only waits for the farm, and is started when it is first needed.
+_threads = ThreadPoolExecutor(1024, "rollfarm-trl")
+_PASSING = "RESOURCE_EXHAUSTED", "UNAVAILABLE"
+
+Rewards = list[float | None]
+
+
+class Tasks:
+    """Tasks as the trainer takes them: `dataset()`, `reward` and `environment`.
+
+    `timeout` and `max_output`, in characters, are for each call of the environment's tool.
+    """
+
+    def __init__(
+        self,
+        tasks: Iterable[Task],
+        *,
+        farm: Farm | None = None,
+        run: str | None = None,
+        runtime: str | None = None,
+        untrusted: bool = False,
+        timeout: units.Duration = 60,
+        max_output: int = 4000,
+    ) -> None:
+        tasks = list(tasks)
+        for task in tasks:
+            if not isinstance(task, Task):
+                raise InvalidInput(f"tasks must be a list of Task, not of {type(task).__name__}")
+            if task.verifier is None:
+                raise InvalidInput(f"task {task.id!r} has no verifier, so it can give no reward")
+        self._tasks = {task.id: task for task in tasks}
+        if len(self._tasks) < len(tasks):
+            [(twice, _)] = Counter(task.id for task in tasks).most_common(1)
+            raise InvalidInput(f"several tasks have the id {twice!r}")
+        self._given_farm = farm
+        self._options: dict[str, Any] = {"run": run, "runtime": runtime, "untrusted": untrusted}
+        self._timeout = units.seconds("timeout", timeout)
+        self._max_output = units.whole("max_output", max_output)
+        self._last: tuple[object, Rewards] = None, []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_last": (None, [])}
+
+    def dataset(self) -> Any:
+        """A `datasets.Dataset` with each task's `task_id`, and its instruction as the `prompt`."""
+        from datasets import Dataset
+
+        prompts = [[{"role": "user", "content": t.instruction}] for t in self._tasks.values()]
+        return Dataset.from_dict({"prompt": prompts, "task_id": list(self._tasks)})
+
+    def environment(self) -> "Environment":
+        """For `environment_factory`. `reward` then verifies what the model did with its tool."""
+        return Environment(self)
+
+    def reward(self, completions: Sequence[Any], **columns: Any) -> Rewards:
+        """For `reward_funcs`. `None` stands for a fault of the farm or of the task."""
+        # TRL gives all reward functions the same list, and `masked` ones ask again.
+        if completions is not self._last[0]:
+            if environments := columns.get("environments"):
+                rewards = list(_threads.map(self._verified, environments))
+            else:
+                rewards = self._graded(completions, columns)
+            if log_metric := columns.get("log_metric"):
+                log_metric("rollfarm/unscored", rewards.count(None) / len(rewards))
+            self._last = completions, rewards
+        return list(self._last[1])
+
+    def masked(self, other: Callable[..., Rewards]) -> Callable[..., Rewards]:
+        """Makes another reward function give `None` wherever `reward` does.
+
+        TRL leaves a completion out only if all functions give `None`, and else counts each as 0.
+        """
+        if inspect.iscoroutinefunction(other):
+            raise InvalidInput("masked() takes a plain function, not a coroutine function")
+        return functools.update_wrapper(functools.partial(self._masked, other), other)
+
+    def _masked(self, other: Callable[..., Rewards], /, **columns: Any) -> Rewards:
+        pairs = zip(self.reward(**columns), other(**columns), strict=True)
+        return [None if ours is None else theirs for ours, theirs in pairs]
+
+    def _farm(self) -> Farm:
+        return self._given_farm or default_farm()
+
+    def _task(self, task_id: object) -> Task:
+        if task_id is None:
+            raise InvalidInput("the dataset needs a `task_id` column, as Tasks.dataset() has")
+        if str(task_id) not in self._tasks:
+            raise InvalidInput(f"the dataset's task_id {task_id!r} is not among the tasks")
+        return self._tasks[str(task_id)]
+
+    def _graded(self, completions: Sequence[Any], columns: dict[str, Any]) -> Rewards:
+        absent = [None] * len(completions)
+        rows = columns.get("task_id", absent), columns.get("prompts", absent), completions
+        pairs = []
+        for task_id, prompt, completion in zip(*rows, strict=True):
+            task = self._task(task_id)
+            continued = prompt if isinstance(prompt, str) else ""
+            pairs.append((task, _fences.answer(task, _said(completion), continued)))
+        state = columns.get("trainer_state")
+        metadata = state and {"global_step": state.global_step}
+        farm = self._farm()
+        try:
+            return [_reward(o) for o in farm.grade(pairs, metadata=metadata, **self._options)]
+        except Error as error:
+            _excuse(error)
+            return list(absent)
+
+    def _verified(self, environment: object) -> float | None:
+        if not isinstance(environment, Environment) or environment._tasks is not self:
+            return None
+        try:
+            return _reward(environment._verify())
+        except Error as error:
+            _excuse(error)
+            return None
+
+
+class Environment:
+    """An episode for each `reset`. TRL offers every other public method to the model as a tool."""
+
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks = tasks
+        self._task: Task | None = None
+        self._episode: Episode | None = None
+        self._watch = Watch(Error)
+        self._turn = asyncio.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._tasks,)
+
+    def reset(self, task_id: object = None, **_: object) -> None:
+        """The sandbox is opened by the first call, so none waits idle for the first turn."""
+        self._cancel()
+        self._task = self._tasks._task(task_id)
+        self._watch = Watch(Error)
+        self._turn = asyncio.Lock()
+
+    async def bash(self, command: str) -> str:
+        """Runs a command in a shell, which keeps its directory and variables between calls.
+
+        Args:
+            command: The shell command.
+
+        Returns:
+            What it printed, and its exit code unless that is 0.
+        """
+        # TRL starts all calls of a turn at once, and those of one model must keep their order.
+        async with self._turn:
+            return await asyncio.wrap_future(_threads.submit(self._bash, command))
+
+    def _bash(self, command: str) -> str:
+        with self._watch.step():
+            try:
+                result = self._opened().shell(command, timeout=self._tasks._timeout)
+            except LimitReached as limit:
+                return f"[no more commands can be run: {limit.end_reason}]"
+        text, most = result.text, self._tasks._max_output
+        if (over := len(text) - most) > 0:
+            text = f"{text[: most // 2]}\n[{over} characters left out]\n{text[most // 2 + over :]}"
+        if result.timed_out:
+            return f"{text}[timed out]"
+        return f"{text}[exit code {result.exit_code}]" if result.exit_code else text
+
+    def _opened(self) -> Episode:
+        if self._task is None:
+            raise InvalidInput("call reset(task_id=...) first")
+        if self._episode is None:
+            self._episode = self._tasks._farm().episode(self._task, **self._tasks._options)
+        return self._episode
+
+    def _verify(self) -> Outcome:
+        if fault := self._watch.fault:
+            self._cancel()
+            raise fault
+        return self._opened().verify()
+
+    def _cancel(self) -> None:
+        episode, self._episode = self._episode, None
+        if episode:
+            with suppress(Error):
+                episode.cancel()
+
+
+def _said(completion: Any) -> str:
+    if isinstance(completion, str):
+        return completion
+    replies = [m.get("content") or "" for m in completion if m.get("role") == "assistant"]
+    last = replies[-1] if replies else ""
+    return last if isinstance(last, str) else "".join(part.get("text", "") for part in last)
+
+
+def _reward(outcome: Outcome) -> float | None:
+    if outcome.reward is None:
+        _log.warning("no reward: %s", EpisodeEnded(outcome))
+    return outcome.reward
+
+
+def _excuse(error: Error) -> None:
+    """Raises what will not pass, such as a wrong token or runtime."""
+    passing = isinstance(error, Refused) and error.code in _PASSING
+    if not (passing or (isinstance(error, Unreachable | EpisodeEnded) and is_fault(error))):
+        raise error
+    _log.warning("no reward: %s", error)
