@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from benches import agent, clone, empty, fork, gvisor, humaneval, report, round_trip
+from benches import agent, clone, empty, fork, gvisor, harbor, humaneval, report, round_trip
 from benches.contest import hold
 from benches.rig import Rig
 
@@ -20,6 +20,7 @@ BENCHMARKS = {
     "gvisor-files": gvisor.files,
     "gvisor-idle": gvisor.idle,
     "clone": clone.benchmark,
+    "harbor": harbor.benchmark,
 }
 
 
