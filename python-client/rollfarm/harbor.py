@@ -100,7 +100,11 @@ class Environment(BaseEnvironment):
         require_agent_environment_definition(folder, docker_image=self.task_env_config.docker_image)
 
     async def start(self, force_build: bool) -> None:
-        self._watch = _watches.setdefault(self.context_id or id(self), Watch(RuntimeRequestError))
+        trial = self.context_id or id(self)
+        if self.session_id.endswith("__env"):
+            # The agent's: a trial that is tried again starts with no fault.
+            _watches.pop(trial, None)
+        self._watch = _watches.setdefault(trial, Watch(RuntimeRequestError))
         task = await asyncio.to_thread(self._task, force_build)
         # The task's user is there to own its files. Harbor names the agent's at each command.
         self._default_user = "root" if task.user else ""

@@ -89,9 +89,12 @@ class Sandbox(SandboxEnvironment):
         cls, task_name: str, config: object, environments: dict[str, Any], interrupted: bool
     ) -> None:
         for environment in environments.values():
-            episode = environment.as_type(cls).episode
+            sandbox = environment.as_type(cls)
             with suppress(Error):
-                await (episode.cancel() if interrupted else episode.close())
+                await (sandbox.episode.cancel() if interrupted else sandbox.episode.close())
+            if not interrupted:
+                # The last chance to void the score, if a solver has caught the error.
+                sandbox._watch.check()
 
     def default_polling_interval(self) -> float:
         return 0.2

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import inspect
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,8 +22,6 @@ from rollfarm._task import Task
 __all__ = ["Environment", "Tasks"]
 
 _log = logging.getLogger(__name__)
-# A thread only waits for the farm, and is started when it is first needed.
-_threads = ThreadPoolExecutor(1024, "rollfarm-trl")
 _PASSING = "RESOURCE_EXHAUSTED", "UNAVAILABLE"
 
 Rewards = list[float | None]
@@ -80,7 +79,7 @@ class Tasks:
         # TRL gives all reward functions the same list, and `masked` ones ask again.
         if completions is not self._last[0]:
             if environments := columns.get("environments"):
-                rewards = list(_threads.map(self._verified, environments))
+                rewards = list(_threads(os.getpid()).map(self._verified, environments))
             else:
                 rewards = self._graded(completions, columns)
             if log_metric := columns.get("log_metric"):
@@ -169,7 +168,7 @@ class Environment:
         """
         # TRL starts all calls of a turn at once, and those of one model must keep their order.
         async with self._turn:
-            return await asyncio.wrap_future(_threads.submit(self._bash, command))
+            return await asyncio.wrap_future(_threads(os.getpid()).submit(self._bash, command))
 
     def _bash(self, command: str) -> str:
         with self._watch.step():
@@ -192,16 +191,24 @@ class Environment:
         return self._episode
 
     def _verify(self) -> Outcome:
-        if fault := self._watch.fault:
+        try:
+            with self._watch.step():
+                return self._opened().verify()
+        except Error as error:
             self._cancel()
-            raise fault
-        return self._opened().verify()
+            raise self._watch.fault or error from None
 
     def _cancel(self) -> None:
         episode, self._episode = self._episode, None
         if episode:
             with suppress(Error):
                 episode.cancel()
+
+
+@functools.cache
+def _threads(pid: int) -> ThreadPoolExecutor:
+    """They only wait for the farm, and start when they are needed. A forked child has its own."""
+    return ThreadPoolExecutor(1024, "rollfarm-trl")
 
 
 def _said(completion: Any) -> str:

@@ -33,7 +33,8 @@ class Agent(BaseAgent):
 
     async def run(self, instruction, environment, context):
         await environment.exec("touch /done")
-        os.kill(int(os.environ["WORKER"]), 9)
+        if worker := os.environ.pop("WORKER", None):
+            os.kill(int(worker), 9)
         if os.environ["THEN"] == "goes on":
             await environment.exec("true")
         elif os.environ["THEN"] == "times out":
@@ -82,9 +83,9 @@ def test_a_tasks_settings_hold_or_are_refused(harbor, tmp_path):
 
     task(
         "hidden",
-        toml='[metadata.rollfarm]\npolicy_user = "nobody"\n[verifier.env]\nKEY = "a"',
+        toml='[metadata.rollfarm]\npolicy_user = "nobody"\n[verifier.env]\nWANTED = "a"',
         test=reward_if(
-            'test "$KEY $(as-policy sh -c \'id -un; echo $KEY\')" = "a nobody"'
+            'test "$WANTED $(as-policy sh -c \'id -un; echo $WANTED\')" = "a nobody"'
             " && ! as-policy cat /tests/test.sh && ! as-policy touch /logs/verifier/reward.json"
         ),
     )
@@ -137,3 +138,13 @@ def test_a_lost_worker_leaves_the_trial_with_no_reward(harbor, frail, tmp_path, 
     found = trials(harbor, "--agent", "unlucky:Agent", env={**frail.reach, "THEN": then})
     first = "AgentTimeoutError" if then == "times out" else "RuntimeRequestError: rollfarm failed"
     assert str(found["touch"]).startswith(first)
+
+
+def test_harbor_tries_such_a_trial_again(harbor, frail, tmp_path):
+    harbor_task(tmp_path / "tasks/touch", toml=SEPARATE)
+    (tmp_path / "unlucky.py").write_text(UNLUCKY)
+    flags = "--agent", "unlucky:Agent", "--max-retries", 1
+    assert trials(harbor, *flags, env={**frail.reach, "THEN": "stops"}) == {"touch": 1}
+    frail.connect().flush()
+    statuses = sorted(row["status"] for row in records(frail.out, "episodes"))
+    assert statuses == ["farm_error", "unscored", "unscored"]

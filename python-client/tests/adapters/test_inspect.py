@@ -116,6 +116,31 @@ run(running("true"), ("rollfarm", "compose.yaml"))
     assert score is None and "Docker Compose is not supported" in refusal
 
 
+def test_a_fault_that_a_solver_catches_is_still_not_scored(inspect, frail):
+    source = """
+from inspect_ai.solver import solver
+from inspect_ai.util import sandbox
+
+@solver
+def careless():
+    async def solve(state, generate):
+        if state.sample_id == 2:
+            os.kill(int(os.environ["WORKER"]), 9)
+        try:
+            state.output.completion = (await sandbox().exec(["echo", "heron"])).stdout
+        except Exception:
+            pass
+        return state
+    return solve
+
+task = Task([Sample("Go.", target="heron") for _ in "12"], solver=careless(), scorer=includes())
+[log] = eval(task, model="none", sandbox="rollfarm", fail_on_error=False, max_samples=1)
+accuracy = log.results.scores[0].metrics["accuracy"].value
+print(json.dumps([accuracy, [bool(sample.error) for sample in log.samples]]))
+"""
+    assert reports(inspect, source, env=frail.reach) == [[1, [False, True]]]
+
+
 def test_a_limit_is_scored_and_a_fault_is_not(inspect, frail):
     source = """
 import time
