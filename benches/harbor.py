@@ -33,8 +33,7 @@ def benchmark(rig: Rig) -> Benchmark:
     for number in range(TASKS):
         _write_task(folder / f"tasks/sum-{number}", image, number)
     (folder / "docker/cli-plugins").mkdir(parents=True)
-    [compose, *_] = tools.glob("**/cli-plugins/docker-compose")
-    (folder / "docker/cli-plugins/docker-compose").symlink_to(compose)
+    (folder / "docker/cli-plugins/docker-compose").symlink_to(tools / "bin/docker-compose")
     quiet = {
         "DOCKER_CONFIG": str(folder / "docker"),
         "HARBOR_TELEMETRY": "0",

@@ -3,11 +3,13 @@
 import asyncio
 import errno
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
+from anyio.lowlevel import checkpoint_if_cancelled
+from inspect_ai.log._samples import sample_active
 from inspect_ai.util import (
     ExecResult,
     OutputLimitExceededError,
@@ -93,7 +95,7 @@ class Sandbox(SandboxEnvironment):
             with suppress(Error):
                 await (sandbox.episode.cancel() if interrupted else sandbox.episode.close())
             if not interrupted:
-                # The last chance to void the score, if a solver has caught the error.
+                # Gives the sample's error its cause.
                 sandbox._watch.check()
 
     def default_polling_interval(self) -> float:
@@ -111,7 +113,7 @@ class Sandbox(SandboxEnvironment):
         concurrency: bool = True,
     ) -> Any:
         try:
-            with self._step():
+            async with self._step():
                 result = await self.episode.exec(
                     cmd,
                     stdin=input or b"",
@@ -138,13 +140,13 @@ class Sandbox(SandboxEnvironment):
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
-        with self._step():
+        async with self._step():
             await self.episode.write(file, contents, user=user or "")
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> Any:
         most = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         try:
-            with self._step():
+            async with self._step():
                 content = await self.episode.read(file, user=user or "", max_bytes=most)
         except FileError as error:
             if error.errno != errno.EFBIG:
@@ -153,14 +155,19 @@ class Sandbox(SandboxEnvironment):
             raise OutputLimitExceededError(limit, None) from None
         return content.decode() if text else content
 
-    @contextmanager
-    def _step(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def _step(self) -> AsyncIterator[None]:
         try:
             with self._watch.step():
                 yield
         except LimitReached as limit:
             # The model's own doing, so the sample is still scored.
             raise SandboxUnavailableError(f"the sandbox has ended: {limit.end_reason}") from None
+        finally:
+            # A solver may catch the error, and only this keeps Inspect from scoring what is left.
+            if self._watch.fault and (sample := sample_active()):
+                sample.interrupt("error")
+                await checkpoint_if_cancelled()
 
 
 def _task(name: str, config: Config) -> Task:
