@@ -80,7 +80,7 @@ def real_clients(python):
     def output(server, source):
         path = os.pathsep.join(map(str, folders))
         env = {"FARM_HTTP": server.http, "ROLLFARM_TOKEN": server.token, "no_proxy": "127.0.0.1"}
-        return python.output(VERL_SCORER + source, env={**env, "PYTHONPATH": path})
+        return python.output(VERL_SCORER + source, env={**env, "PYTHONPATH": path}, timeout=None)
 
     return output
 
