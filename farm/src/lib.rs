@@ -6,6 +6,7 @@ pub mod config;
 mod connections;
 mod dispatch;
 mod episodes;
+mod gym;
 mod http;
 mod isolation;
 pub mod record;

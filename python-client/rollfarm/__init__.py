@@ -52,6 +52,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from rollfarm import aio
+    from rollfarm import gym as gym
     from rollfarm._agent.shell import ShellAgent
     from rollfarm._blocking import Episode, Farm, Forward, Group, Stream, Terminal, connect
     from rollfarm._loading import load_tasks
@@ -59,6 +60,9 @@ if TYPE_CHECKING:
 else:
     # A process that only handles tasks and outcomes never loads hpack, protobuf or asyncio.
     def __getattr__(name):
+        # Not in `__all__`, since it needs an optional package.
+        if name == "gym":
+            return _import_module("rollfarm.gym")
         if name not in __all__:
             raise AttributeError(f"module 'rollfarm' has no attribute {name!r}")
         if name == "aio":

@@ -9,6 +9,7 @@ use crate::config::LONGEST_WAIT;
 
 const MAX_PATH_BYTES: usize = 4095;
 const MAX_USER_BYTES: usize = 256;
+const MAX_PROCESS: u32 = 127;
 
 /// An error names the field.
 type Checked = Result<(), String>;
@@ -20,7 +21,7 @@ pub fn check(action: Option<Action>, input: &[u8], streamed: bool) -> Result<Act
     let (takes_input, streams) = match kind {
         Kind::Exec(_) | Kind::Write(_) | Kind::Upload(_) => (true, true),
         Kind::Read(_) | Kind::Download(_) => (false, true),
-        Kind::UseTerminal(_) => (true, false),
+        Kind::UseTerminal(_) | Kind::Play(_) => (true, false),
         _ => (false, false),
     };
     if !takes_input && !input.is_empty() {
@@ -46,6 +47,7 @@ pub fn name(kind: &Kind) -> &'static str {
         Kind::Snapshot(_) => "snapshot",
         Kind::Pause(_) => "pause",
         Kind::Resume(_) => "resume",
+        Kind::Play(_) => "play",
     }
 }
 
@@ -76,6 +78,13 @@ fn fields(kind: &Kind, streamed: bool) -> Checked {
             seconds("expires_after_seconds", snapshot.expires_after_seconds)
         }
         Kind::Pause(_) | Kind::Resume(_) => Ok(()),
+        Kind::Play(play) => {
+            if !play.argv.is_empty() {
+                program(&play.argv, "", &BTreeMap::new(), "")?;
+            }
+            at_most("process", play.process, MAX_PROCESS)?;
+            seconds("timeout_seconds", play.timeout_seconds)
+        }
     }
 }
 

@@ -53,6 +53,7 @@ impl farm_server::Farm for Service {
             lease_seconds: farm.config.farm.lease.as_secs_f64(),
             max_message_bytes: MAX_REQUEST_BYTES as u64,
             redial_seconds: farm.config.farm.redial.as_secs_f64(),
+            max_limits: Some(order::max_limits(&farm.config)),
         }))
     }
 

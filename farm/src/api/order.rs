@@ -195,6 +195,18 @@ fn fill(task: &mut Task, config: &Config) -> Result<(), String> {
     Ok(())
 }
 
+pub fn max_limits(Config { max_limits: most, .. }: &Config) -> Limits {
+    Limits {
+        memory_bytes: most.memory.0,
+        pids: most.pids,
+        disk_bytes: most.disk.0,
+        cpus: most.cpus,
+        time_seconds: most.time.as_secs_f64(),
+        steps: most.steps,
+        output_bytes: most.output.0,
+    }
+}
+
 fn limits(
     asked: Limits,
     Config { limits, max_limits: most, .. }: &Config,

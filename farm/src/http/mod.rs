@@ -1,6 +1,7 @@
 //! The HTTP port: `/metrics` for Prometheus, `/healthz` for probes, and other tools' protocols.
 
 pub mod metrics;
+mod openenv;
 mod run_code;
 
 use std::sync::Arc;
@@ -34,6 +35,7 @@ pub async fn serve(
 ) {
     let routes = Router::new()
         .route("/metrics", get(scrape))
+        .merge(openenv::routes(farm.clone()))
         .layer(from_fn_with_state(access.clone(), authorize))
         // After the layer, and so open: probes carry no token, and it tells them nothing more.
         .route("/healthz", get(async || "ok\n"))

@@ -17,8 +17,9 @@ use rollfarm_proto::v1::{Outcome, Status};
 use super::error::Error;
 use super::frame;
 use super::journal::{self, Journal, OPEN, RECENT, SEGMENT};
+use super::play;
 use super::row::{Entry, EpisodeRow, Row, StepRow};
-use super::table::{self, Table};
+use super::table::{self, Source, Table};
 
 /// How long segments that are in Parquet are kept for the next farm, and how much of them.
 const RECENT_FOR: Duration = Duration::from_secs(600);
@@ -88,8 +89,8 @@ pub struct Converter {
     open: BTreeMap<String, EpisodeRow>,
 }
 
-/// Encoded rows, by table and by the name of their run.
-type Batches = HashMap<(Table, String), Vec<Bytes>>;
+/// Rows, by table and by the name of their run.
+type Batches = HashMap<(Table, String), Vec<Source>>;
 
 impl Converter {
     pub fn resume(journal: Arc<Journal>, encoders: Arc<rayon::ThreadPool>) -> Result<Self, Error> {
@@ -118,8 +119,15 @@ impl Converter {
         if number > self.converted {
             // Rows in Parquet that a power cut took from the journal would be lost on a repeat.
             journal::sync(&self.journal.path(number, SEGMENT))?;
-            let batches = self.read(number, SEGMENT)?;
-            let written = self.write_tables(number, batches).and_then(|()| self.write_open(number));
+            let before = self.open.clone();
+            let written = self.read(number, SEGMENT).and_then(|batches| {
+                self.write_tables(number, batches)?;
+                self.write_open(number)
+            });
+            if written.is_err() {
+                // The next try must count the same transitions from the same start.
+                self.open = before;
+            }
             // A full disk needs the room.
             written.inspect_err(|_| drop(self.journal.prune(RECENT_FOR, 0)))?;
             self.converted = number;
@@ -149,14 +157,15 @@ impl Converter {
                 steps: row.outcome.steps,
                 ..Outcome::default()
             };
+            add_played(&mut batches, &row.run, play::unfinished(&row, &row.outcome, row.ended_at));
             let batch = batches.entry((Table::Episodes, row.run.clone())).or_default();
-            batch.push(Entry { row: Some(Row::Ended(row)) }.encode_to_vec().into());
+            batch.push(Source::Entry(Entry { row: Some(Row::Ended(row)) }.encode_to_vec().into()));
         }
         self.write_tables(self.next_number(), batches)?;
         self.journal.dissolve()
     }
 
-    /// Brings `open` up to the end of a file. Reading the same one again changes nothing.
+    /// Brings `open` up to the end of a file.
     fn read(&mut self, number: u64, kind: &str) -> Result<Batches, Error> {
         let mut contents = self.journal.read(number, kind)?;
         let mut batches = Batches::new();
@@ -167,6 +176,7 @@ impl Converter {
                     if let Some(known) = self.open.get(&row.episode_id) {
                         row.outcome.steps = row.outcome.steps.max(known.outcome.steps);
                         row.missing_steps.clone_from(&known.missing_steps);
+                        row.playing.clone_from(&known.playing);
                         row.ended_at = row.ended_at.max(known.ended_at);
                     }
                     self.open.insert(row.episode_id.clone(), row);
@@ -176,10 +186,25 @@ impl Converter {
                     if let Some(row) = self.open.get_mut(&step.episode_id) {
                         note_step(row, &step);
                     }
-                    (Table::Steps, step.run)
+                    let key = (Table::Steps, step.run.clone());
+                    if play::is_play(&step)
+                        && let Some(sandbox) = self.open.get_mut(&step.episode_id)
+                    {
+                        let (transitions, ended) = play::follow(sandbox, step);
+                        add_played(&mut batches, &key.1, ended);
+                        batches
+                            .entry(key)
+                            .or_default()
+                            .push(Source::Transitions(transitions.into()));
+                        continue;
+                    }
+                    key
                 }
                 Some(Row::Ended(row)) => {
-                    self.open.remove(&row.episode_id);
+                    let open = self.open.remove(&row.episode_id);
+                    let left =
+                        open.and_then(|it| play::unfinished(&it, &row.outcome, row.ended_at));
+                    add_played(&mut batches, &row.run, left);
                     (Table::Episodes, row.run)
                 }
                 Some(Row::Annotation(row)) => (Table::Annotations, row.run),
@@ -188,7 +213,7 @@ impl Converter {
                     continue;
                 }
             };
-            batches.entry(key).or_default().push(payload);
+            batches.entry(key).or_default().push(Source::Entry(payload));
         }
         if contents.damaged {
             let kept = self.journal.set_aside(number, kind)?;
@@ -227,6 +252,13 @@ impl Converter {
     fn remove_outdated(&self) -> Result<(), Error> {
         let mut outdated = self.journal.list(OPEN)?.into_iter().filter(|&n| n < self.converted);
         outdated.try_for_each(|number| self.journal.remove(&self.journal.path(number, OPEN)))
+    }
+}
+
+fn add_played(batches: &mut Batches, run: &str, episodes: Option<play::Episodes>) {
+    if let Some(episodes) = episodes {
+        let batch = batches.entry((Table::Episodes, run.into())).or_default();
+        batch.push(Source::Episodes(episodes.into()));
     }
 }
 

@@ -8,6 +8,7 @@ mod error;
 mod frame;
 mod journal;
 pub mod lookup;
+mod play;
 mod row;
 mod table;
 #[cfg(test)]
@@ -120,7 +121,11 @@ impl Recorder {
 
     pub async fn step(&self, mut row: StepRow) -> Result<(), Error> {
         row.input_size = row.input_size.max(row.input.len() as u64);
-        row.input.truncate(usize::try_from(self.0.config.max_input.as_u64()).unwrap_or(usize::MAX));
+        // Its transitions are read from the whole of it.
+        if !play::is_play(&row) {
+            row.input
+                .truncate(usize::try_from(self.0.config.max_input.as_u64()).unwrap_or(usize::MAX));
+        }
         self.record(Row::Step(row)).await
     }
 

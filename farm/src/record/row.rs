@@ -87,6 +87,27 @@ pub struct EpisodeRow {
     /// together may reach the journal in any order.
     #[prost(uint32, repeated, tag = "28")]
     pub missing_steps: Vec<u32>,
+    /// While it is open: the latest episode of each Gymnasium environment in its sandbox.
+    #[prost(btree_map = "uint32, message", tag = "40")]
+    pub playing: BTreeMap<u32, Playing>,
+}
+
+/// A Gymnasium episode, as far as it has come.
+#[derive(Clone, Copy, PartialEq, prost::Message)]
+pub struct Playing {
+    /// Which of its environment's episodes it is, from 0.
+    #[prost(uint32, tag = "1")]
+    pub nth: u32,
+    #[prost(uint32, tag = "2")]
+    pub steps: u32,
+    #[prost(double, tag = "3")]
+    pub reward: f64,
+    #[prost(int64, optional, tag = "4")]
+    pub seed: Option<i64>,
+    #[prost(int64, tag = "5")]
+    pub started_at: i64,
+    #[prost(bool, tag = "6")]
+    pub over: bool,
 }
 
 /// One action and what came back.
@@ -98,7 +119,7 @@ pub struct StepRow {
     pub run: String,
     #[prost(uint32, tag = "3")]
     pub index: u32,
-    #[prost(oneof = "Act", tags = "4, 5, 6")]
+    #[prost(oneof = "Act", tags = "4, 5, 6, 20, 21")]
     pub act: Option<Act>,
     /// The recorder keeps the first `max_input` bytes.
     #[prost(bytes = "bytes", tag = "7")]
@@ -121,6 +142,9 @@ pub struct StepRow {
     /// As in [`EpisodeRow`].
     #[prost(bytes = "bytes", tag = "14")]
     pub request: Bytes,
+    /// A Gymnasium environment's, as JSON.
+    #[prost(bytes = "bytes", tag = "22")]
+    pub info: Bytes,
 }
 
 /// What a step did.
@@ -134,6 +158,12 @@ pub enum Act {
     /// The verifier's run.
     #[prost(message, tag = "6")]
     Verify(()),
+    /// What a Gymnasium environment's `reset` was given, as JSON.
+    #[prost(bytes, tag = "20")]
+    Reset(Bytes),
+    /// The action that its `step` was given, as JSON.
+    #[prost(bytes, tag = "21")]
+    Step(Bytes),
 }
 
 /// What a client has said of an episode.

@@ -25,7 +25,7 @@ STATUS_TASK_ERROR: Status
 STATUS_FARM_ERROR: Status
 
 class Action(_message.Message):
-    __slots__ = ("exec", "shell", "read", "write", "upload", "download", "start_terminal", "use_terminal", "snapshot", "pause", "resume")
+    __slots__ = ("exec", "shell", "read", "write", "upload", "download", "start_terminal", "use_terminal", "snapshot", "pause", "resume", "play")
     EXEC_FIELD_NUMBER: _ClassVar[int]
     SHELL_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +37,7 @@ class Action(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     PAUSE_FIELD_NUMBER: _ClassVar[int]
     RESUME_FIELD_NUMBER: _ClassVar[int]
+    PLAY_FIELD_NUMBER: _ClassVar[int]
     exec: Exec
     shell: Shell
     read: Read
@@ -48,7 +49,8 @@ class Action(_message.Message):
     snapshot: Snapshot
     pause: Pause
     resume: Resume
-    def __init__(self, exec: _Optional[_Union[Exec, _Mapping]] = ..., shell: _Optional[_Union[Shell, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., download: _Optional[_Union[Download, _Mapping]] = ..., start_terminal: _Optional[_Union[StartTerminal, _Mapping]] = ..., use_terminal: _Optional[_Union[UseTerminal, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ...) -> None: ...
+    play: Play
+    def __init__(self, exec: _Optional[_Union[Exec, _Mapping]] = ..., shell: _Optional[_Union[Shell, _Mapping]] = ..., read: _Optional[_Union[Read, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., upload: _Optional[_Union[Upload, _Mapping]] = ..., download: _Optional[_Union[Download, _Mapping]] = ..., start_terminal: _Optional[_Union[StartTerminal, _Mapping]] = ..., use_terminal: _Optional[_Union[UseTerminal, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., pause: _Optional[_Union[Pause, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., play: _Optional[_Union[Play, _Mapping]] = ...) -> None: ...
 
 class Exec(_message.Message):
     __slots__ = ("argv", "cwd", "env", "user", "timeout_seconds", "unlimited_output")
@@ -163,6 +165,16 @@ class Pause(_message.Message):
 class Resume(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class Play(_message.Message):
+    __slots__ = ("process", "argv", "timeout_seconds")
+    PROCESS_FIELD_NUMBER: _ClassVar[int]
+    ARGV_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    process: int
+    argv: _containers.RepeatedScalarFieldContainer[str]
+    timeout_seconds: float
+    def __init__(self, process: _Optional[int] = ..., argv: _Optional[_Iterable[str]] = ..., timeout_seconds: _Optional[float] = ...) -> None: ...
 
 class Observation(_message.Message):
     __slots__ = ("index", "exit_code", "stdout", "stderr", "timed_out", "out_of_memory", "out_of_disk", "output_truncated", "duration_seconds", "terminal", "snapshot_id")

@@ -14,7 +14,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("version", "runtimes", "default_runtime", "default_image", "records", "lease_seconds", "max_message_bytes", "redial_seconds")
+    __slots__ = ("version", "runtimes", "default_runtime", "default_image", "records", "lease_seconds", "max_message_bytes", "redial_seconds", "max_limits")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     RUNTIMES_FIELD_NUMBER: _ClassVar[int]
     DEFAULT_RUNTIME_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,7 @@ class DescribeResponse(_message.Message):
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     REDIAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_LIMITS_FIELD_NUMBER: _ClassVar[int]
     version: str
     runtimes: _containers.RepeatedScalarFieldContainer[str]
     default_runtime: str
@@ -31,7 +32,8 @@ class DescribeResponse(_message.Message):
     lease_seconds: float
     max_message_bytes: int
     redial_seconds: float
-    def __init__(self, version: _Optional[str] = ..., runtimes: _Optional[_Iterable[str]] = ..., default_runtime: _Optional[str] = ..., default_image: _Optional[str] = ..., records: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., max_message_bytes: _Optional[int] = ..., redial_seconds: _Optional[float] = ...) -> None: ...
+    max_limits: _task_pb2.Limits
+    def __init__(self, version: _Optional[str] = ..., runtimes: _Optional[_Iterable[str]] = ..., default_runtime: _Optional[str] = ..., default_image: _Optional[str] = ..., records: _Optional[str] = ..., lease_seconds: _Optional[float] = ..., max_message_bytes: _Optional[int] = ..., redial_seconds: _Optional[float] = ..., max_limits: _Optional[_Union[_task_pb2.Limits, _Mapping]] = ...) -> None: ...
 
 class EpisodeOptions(_message.Message):
     __slots__ = ("run", "runtime", "untrusted", "seed", "metadata", "attempt", "priority", "group_id")

@@ -10,6 +10,7 @@ use tokio::sync::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::play::Processes;
 use super::program::{self, Defaults};
 use super::start::Started;
 use super::step::{self, Taken};
@@ -30,13 +31,15 @@ pub struct Actions<'a> {
     started: &'a Started,
     stop: &'a CancellationToken,
     terminals: Terminals,
+    processes: Processes,
     /// Shell commands queue here rather than in the guest, so that each one's time is known.
     shell: Arc<Mutex<()>>,
 }
 
 impl<'a> Actions<'a> {
     pub fn new(started: &'a Started, stop: &'a CancellationToken) -> Self {
-        Self { started, stop, terminals: Terminals::default(), shell: Arc::default() }
+        let (terminals, processes, shell) = Default::default();
+        Self { started, stop, terminals, processes, shell }
     }
 
     /// The terminal that an action names, if the episode never had it.
@@ -61,6 +64,10 @@ impl<'a> Actions<'a> {
                 Box::pin(async move {
                     (ticket, terminal.use_once(sandbox, action, input, output_bytes, stop).await)
                 })
+            }
+            action::Kind::Play(play) => {
+                let turn = self.processes.turn(started, play, deadline);
+                Box::pin(async move { (ticket, turn.take(input, stop).await) })
             }
             kind => {
                 let shell = matches!(kind, action::Kind::Shell(_)).then(|| self.shell.clone());

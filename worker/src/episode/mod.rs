@@ -6,6 +6,7 @@ mod forward;
 mod isolation;
 mod life;
 mod live;
+mod play;
 mod program;
 mod save;
 mod start;

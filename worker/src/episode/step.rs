@@ -18,7 +18,7 @@ use crate::pool::{Loss, Sandbox};
 use crate::session::{Broken, Pipe, PipeReader, PipeWriter};
 
 /// The most of one stream that a reply carries.
-const MAX_INLINE: u64 = 64 << 20;
+pub const MAX_INLINE: u64 = 64 << 20;
 /// How long a call may overstay its timeout before it is cancelled.
 const OVERSTAY: Duration = Duration::from_secs(20);
 /// How long a guest has to answer a cancelled call.

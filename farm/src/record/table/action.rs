@@ -4,7 +4,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use rollfarm_proto::v1::action::Kind;
 use rollfarm_proto::v1::{
-    Download, Exec, Pause, Read, Resume, Shell, Snapshot, StartTerminal, Upload, UseTerminal, Write,
+    Download, Exec, Pause, Play, Read, Resume, Shell, Snapshot, StartTerminal, Upload, UseTerminal,
+    Write,
 };
 use serde_json::{Value, json};
 
@@ -23,6 +24,8 @@ pub fn describe(act: &Option<Act>) -> Described {
         Some(Act::Action(action)) => action.kind.clone().map(split).unwrap_or_default(),
         Some(Act::Answer(answer)) => ("answer", answer.clone(), Value::Null),
         Some(Act::Verify(())) => ("verify", Bytes::new(), Value::Null),
+        Some(Act::Reset(given)) => ("reset", given.clone(), Value::Null),
+        Some(Act::Step(action)) => ("step", action.clone(), Value::Null),
         None => Default::default(),
     };
     let arguments = arguments.as_object_mut().and_then(|fields| {
@@ -76,6 +79,11 @@ fn split(kind: Kind) -> (&'static str, Bytes, Value) {
         }
         Kind::Pause(Pause {}) => ("pause", Bytes::new(), Value::Null),
         Kind::Resume(Resume {}) => ("resume", Bytes::new(), Value::Null),
+        Kind::Play(Play { process, argv, timeout_seconds }) => (
+            "play",
+            command_line(&argv),
+            json!({ "process": process, "argv": argv, "timeout_seconds": timeout_seconds }),
+        ),
     }
 }
 

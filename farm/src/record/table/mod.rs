@@ -3,6 +3,7 @@
 mod action;
 mod annotations;
 mod episodes;
+mod source;
 mod steps;
 
 use std::fs::File;
@@ -13,17 +14,16 @@ use arrow::array::{
     Array, ArrayRef, BooleanArray, Float64Array, Int64Array, RecordBatch, StringArray,
     TimestampMicrosecondArray,
 };
-use bytes::Bytes;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::{Compression, ZstdLevel};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
-use prost::Message;
 use sha2::{Digest, Sha256};
 
 pub use self::episodes::status_name;
-use super::row::{Entry, Row};
+pub use self::source::Source;
+use super::row::Row;
 
 const FORMAT_VERSION: &str = "1";
 /// A row group ends with the row that takes it past either bound. That keeps a column far below
@@ -48,9 +48,9 @@ impl Table {
         }
     }
 
-    /// Writes journal entries of this table as one Parquet file.
-    pub fn write(self, entries: &[Bytes], file: &File) -> io::Result<()> {
-        self.encode(entries, file).map_err(|error| match error {
+    /// Writes rows of this table as one Parquet file.
+    pub fn write(self, sources: &[Source], file: &File) -> io::Result<()> {
+        self.encode(sources, file).map_err(|error| match error {
             ParquetError::External(cause) => {
                 cause.downcast::<io::Error>().map_or_else(io::Error::other, |cause| *cause)
             }
@@ -58,32 +58,34 @@ impl Table {
         })
     }
 
-    fn encode(self, mut entries: &[Bytes], file: &File) -> Result<(), ParquetError> {
-        let mut writer = ArrowWriter::try_new(file, self.batch(&[])?.schema(), Some(properties()))?;
-        while !entries.is_empty() {
-            let mut bytes = 0;
-            let fits = |entry: &&Bytes| {
-                let before = bytes;
-                bytes += entry.len();
-                before < ROW_GROUP_BYTES
-            };
-            let count = entries.iter().take(ROW_GROUP_ROWS).take_while(fits).count();
-            let (group, rest) = entries.split_at(count);
-            writer.write(&self.batch(group)?)?;
-            writer.flush()?;
-            entries = rest;
+    fn encode(self, sources: &[Source], file: &File) -> Result<(), ParquetError> {
+        let schema = self.batch(Vec::new())?.schema();
+        let mut writer = ArrowWriter::try_new(file, schema, Some(properties()))?;
+        let (mut group, mut bytes) = (Vec::new(), 0);
+        for source in sources {
+            source.each_row(|row, size| {
+                group.push(row);
+                bytes += size;
+                if bytes >= ROW_GROUP_BYTES || group.len() >= ROW_GROUP_ROWS {
+                    bytes = 0;
+                    writer.write(&self.batch(group.drain(..))?)?;
+                    writer.flush()?;
+                }
+                Ok::<_, ParquetError>(())
+            })?;
         }
+        writer.write(&self.batch(group)?)?;
         writer.close().map(drop)
     }
 
-    fn batch(self, entries: &[Bytes]) -> Result<RecordBatch, ParquetError> {
+    fn batch(self, rows: impl IntoIterator<Item = Row>) -> Result<RecordBatch, ParquetError> {
         let (mut episodes, mut steps, mut annotations) = (Vec::new(), Vec::new(), Vec::new());
-        for entry in entries {
-            match Entry::decode(entry.clone()).map_err(io::Error::other)?.row {
-                Some(Row::Ended(row)) => episodes.push(row),
-                Some(Row::Step(row)) => steps.push(row),
-                Some(Row::Annotation(row)) => annotations.push(row),
-                Some(Row::Opened(_)) | None => {}
+        for row in rows {
+            match row {
+                Row::Ended(row) => episodes.push(row),
+                Row::Step(row) => steps.push(row),
+                Row::Annotation(row) => annotations.push(row),
+                Row::Opened(_) => {}
             }
         }
         let columns = match self {

@@ -8,7 +8,8 @@ use super::action::{self, Described};
 use super::{Columns, column, flag, integer, number, text, time};
 use crate::record::StepRow;
 
-pub const LARGE_COLUMNS: [&str; 8] = [
+pub const LARGE_COLUMNS: [&str; 9] = [
+    "info",
     "action",
     "action_bytes",
     "input",
@@ -56,6 +57,7 @@ pub fn columns(rows: &[StepRow]) -> Columns {
         ("input_bytes", input_bytes),
         ("observation_bytes", observation_bytes),
         ("stderr_bytes", stderr_bytes),
+        ("info", text(rows, |row| str::from_utf8(&row.info).unwrap_or_default())),
     ]
 }
 
