@@ -5,7 +5,18 @@ import json
 import sys
 from pathlib import Path
 
-from benches import agent, clone, empty, fork, gvisor, harbor, humaneval, report, round_trip
+from benches import (
+    agent,
+    cartpole,
+    clone,
+    empty,
+    fork,
+    gvisor,
+    harbor,
+    humaneval,
+    report,
+    round_trip,
+)
 from benches.contest import hold
 from benches.rig import Rig
 
@@ -21,6 +32,7 @@ BENCHMARKS = {
     "gvisor-idle": gvisor.idle,
     "clone": clone.benchmark,
     "harbor": harbor.benchmark,
+    "cartpole": cartpole.benchmark,
 }
 
 

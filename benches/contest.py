@@ -42,7 +42,7 @@ class Comparison:
 @dataclass
 class Benchmark:
     title: str
-    unit: Literal["episodes/s", "ms", "% of a core"]
+    unit: Literal["episodes/s", "steps/s", "ms", "% of a core"]
     contenders: list[Contender]
     comparisons: list[Comparison]
     rounds: int = 5
