@@ -245,5 +245,5 @@ print(at_once(run))
 
 @pytest.mark.slow
 def test_the_manuals_example_prints_what_it_says(rpc, real_clients):
-    source = example("parts/verl.md", "verl")
+    source = example("integrations.md", "verl")
     assert real_clients(rpc.server, source).splitlines() == promised(source) != []

@@ -30,7 +30,7 @@ def session(server, path="", token=None):
 
 @pytest.mark.slow
 def test_openenvs_own_client_finishes_the_manuals_episodes(gym_server, python):
-    source = manual.example("parts/openenv.md", "OpenEnv")
+    source = manual.example("integrations.md", "OpenEnv")
     env = {"FARM_HTTP": gym_server.http, "ROLLFARM_TOKEN": gym_server.token}
     env["PYTHONPATH"] = os.fspath(pypi.installed("openenv==0.10.0"))
     assert python.output(source, env=env).splitlines() == manual.promised(source) != []
