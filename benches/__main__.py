@@ -7,11 +7,13 @@ from pathlib import Path
 
 from benches import (
     agent,
+    cartpole,
     clone,
     empty,
     fleet,
     fork,
     gvisor,
+    harbor,
     humaneval,
     live,
     report,
@@ -32,6 +34,8 @@ BENCHMARKS = {
     "gvisor-files": gvisor.files,
     "gvisor-idle": gvisor.idle,
     "clone": clone.benchmark,
+    "harbor": harbor.benchmark,
+    "cartpole": cartpole.benchmark,
 }
 # These fill the machine or take an hour, so they run only when named. Each prints its own report.
 STUDIES = {

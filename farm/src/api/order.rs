@@ -21,7 +21,7 @@ use crate::record::EpisodeRow;
 use crate::scheduler::Client;
 use crate::tasks;
 
-const DEFAULT_RUN: &str = "default";
+pub const DEFAULT_RUN: &str = "default";
 const MAX_NAME_BYTES: usize = 256;
 const MAX_METADATA_BYTES: usize = 1 << 20;
 
@@ -85,12 +85,13 @@ pub async fn ready(farm: &Arc<Farm>, order: Result<Order, Status>) -> Result<Arc
     Ok(Arc::new(order))
 }
 
-fn off_thread_if_large<T>(size: usize, work: impl FnOnce(usize) -> T) -> T {
+pub fn off_thread_if_large<T>(size: usize, work: impl FnOnce(usize) -> T) -> T {
     if size > MAX_INLINE_BYTES { tokio::task::block_in_place(|| work(size)) } else { work(size) }
 }
 
 fn row(client: &Client, options: &EpisodeOptions) -> Result<EpisodeRow, String> {
     check_run(&options.run)?;
+    text("options.group_id", &options.group_id, MAX_NAME_BYTES)?;
     if options.metadata.len() > MAX_METADATA_BYTES {
         let size = options.metadata.len();
         return Err(format!(
@@ -109,6 +110,7 @@ fn row(client: &Client, options: &EpisodeOptions) -> Result<EpisodeRow, String> 
         seed: options.seed,
         metadata: options.metadata.clone(),
         attempt: options.attempt,
+        group_id: options.group_id.clone(),
         ..EpisodeRow::default()
     })
 }
@@ -199,6 +201,18 @@ fn fill(task: &mut Task, config: &Config) -> Result<(), String> {
         task.image.clone_from(&config.farm.image);
     }
     Ok(())
+}
+
+pub fn max_limits(Config { max_limits: most, .. }: &Config) -> Limits {
+    Limits {
+        memory_bytes: most.memory.0,
+        pids: most.pids,
+        disk_bytes: most.disk.0,
+        cpus: most.cpus,
+        time_seconds: most.time.as_secs_f64(),
+        steps: most.steps,
+        output_bytes: most.output.0,
+    }
 }
 
 fn limits(

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tonic::Status;
 
-use crate::record::{self, EpisodeRow, Recorder, StepRow};
+use crate::record::{self, AnnotationRow, EpisodeRow, Recorder, StepRow};
 
 const READY_POLL: Duration = Duration::from_millis(500);
 
@@ -59,6 +59,11 @@ impl Records {
     pub async fn ended(&self, row: EpisodeRow) -> bool {
         let Some(recorder) = &self.0 else { return true };
         recorder.ended(row).await.is_ok()
+    }
+
+    pub async fn annotation(&self, row: AnnotationRow) -> bool {
+        let Some(recorder) = &self.0 else { return true };
+        recorder.annotation(row).await.is_ok()
     }
 
     pub async fn flush(&self) -> Result<(), Status> {

@@ -9,6 +9,8 @@ mod frame;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod fuzz;
 mod journal;
+pub mod lookup;
+mod play;
 mod row;
 mod table;
 #[cfg(test)]
@@ -31,7 +33,7 @@ pub use self::convert::Legacy;
 use self::error::At;
 pub use self::error::Error;
 use self::journal::Journal;
-pub use self::row::{Act, EpisodeRow, StepRow, before_now, now};
+pub use self::row::{Act, AnnotationRow, EpisodeRow, StepRow, before_now, now};
 use self::row::{Entry, Row};
 pub use self::table::{run_folder, status_name};
 
@@ -121,7 +123,11 @@ impl Recorder {
 
     pub async fn step(&self, mut row: StepRow) -> Result<(), Error> {
         row.input_size = row.input_size.max(row.input.len() as u64);
-        row.input.truncate(usize::try_from(self.0.config.max_input.as_u64()).unwrap_or(usize::MAX));
+        // Its transitions are read from the whole of it.
+        if !play::is_play(&row) {
+            row.input
+                .truncate(usize::try_from(self.0.config.max_input.as_u64()).unwrap_or(usize::MAX));
+        }
         self.record(Row::Step(row)).await
     }
 
@@ -129,6 +135,10 @@ impl Recorder {
         row.cost = Some(self.0.config.cost(&row));
         row.outcome.output.clear();
         self.record(Row::Ended(row)).await
+    }
+
+    pub async fn annotation(&self, row: AnnotationRow) -> Result<(), Error> {
+        self.record(Row::Annotation(row)).await
     }
 
     async fn record(&self, row: Row) -> Result<(), Error> {
