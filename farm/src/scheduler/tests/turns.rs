@@ -64,7 +64,7 @@ fn two_groups_of_eight_take_turns_in_room_for_twelve() {
     scheduler.submit(request(8..16, "two"), START).unwrap();
     assert_eq!(placed(&mut scheduler), Vec::from_iter(0..8));
     (0..3).for_each(|number| scheduler.finish(id(number), START));
-    assert_eq!(placed(&mut scheduler), []);
+    assert!(placed(&mut scheduler).is_empty());
     scheduler.finish(id(3), START);
     assert_eq!(placed(&mut scheduler), Vec::from_iter(8..16));
     assert_eq!(scheduler.submit(request(16..29, "one"), START), Err(Refusal::TooMany { most: 12 }));
@@ -79,7 +79,7 @@ fn room_that_is_kept_for_a_group_lapses_later_each_time() {
     for (number, asked, let_in) in [(2, 0, 10), (3, 10, 30)] {
         scheduler.submit(request([number], "holder"), at(asked)).unwrap();
         scheduler.tick(at(let_in - 1));
-        assert_eq!(placed(&mut scheduler), []);
+        assert!(placed(&mut scheduler).is_empty());
         scheduler.tick(at(let_in));
         assert_eq!(placed(&mut scheduler), [number]);
     }
