@@ -137,10 +137,11 @@ def test_an_exception_is_raised_as_text_and_a_dead_process_says_why(farm):
 
 
 @pytest.mark.slow
-def test_a_process_that_hangs_or_hoards_memory_is_killed(farm):
+def test_a_process_that_hangs_or_hoards_memory_is_killed(serve, gym_config):
+    farm = serve(gym_config, capped=True).connect(runtime="local")
     task = rollfarm.Task("small", limits=rollfarm.Limits(memory="256MiB"))
     for action, fate in (envs.Counter.WAIT, "in time"), (envs.Counter.HOG, "out of memory"):
-        timeout = 10 if action == envs.Counter.WAIT else None
+        timeout = 30 if action == envs.Counter.WAIT else None
         with make(envs.Counter, farm=farm, task=task, timeout=timeout) as env:
             env.reset()
             with pytest.raises(EnvError, match=fate):
