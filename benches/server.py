@@ -34,6 +34,7 @@ class Server:
         self._command += [f"--out={self.out}", *args]
         settings |= {"worker_state_dir": self.state, "images_pull": False, "token": self.token}
         self._env = {k: v for k, v in os.environ.items() if k != "ROLLFARM_URL"}
+        self._env.setdefault("ROLLFARM_LOG", "error")
         for key, value in settings.items():
             text = json.dumps(value) if isinstance(value, bool | list) else str(value)
             self._env[f"ROLLFARM_{key.upper()}"] = text
