@@ -203,7 +203,7 @@ class VecEnv(VectorEnv[Any, Any, Any]):
             raise InvalidInput(
                 f"reset_mask must be {self.num_envs} booleans, not all of them False"
             )
-        return self._all[mask]
+        return np.flatnonzero(mask).astype(self._all.dtype)
 
     def _checked_ids(self, env_ids: Any) -> Ids:
         ids = np.asarray(env_ids)
