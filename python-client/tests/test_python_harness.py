@@ -60,7 +60,8 @@ def parent_of(server, name):
 
 @pytest.mark.parametrize("check", CHECKS, ids=str)
 def test_a_dead_interpreter_is_the_farms_error_and_is_replaced(serve, check):
-    server, task = serve(LOCAL), Task("test", verifier=Verifier(**check, timeout=120))
+    server = serve({**LOCAL, "farm": {"grade_retries": 0}})
+    task = Task("test", verifier=Verifier(**check, timeout=120))
     farm = server.connect(runtime="local")
 
     def start_sleeper():
