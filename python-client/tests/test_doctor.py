@@ -28,6 +28,7 @@ def test_doctor_finds_that_every_runtime_works_and_leaves_nothing(cli, state_dir
     assert set(state_dir.glob("workers/*")) <= before
 
 
+@pytest.mark.heavy
 def test_doctor_checks_a_named_runtime(cli, runtime):
     done = cli("doctor", "--runtime", runtime)
     assert done.returncode == 0, done.stdout + done.stderr

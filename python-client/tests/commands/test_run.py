@@ -174,6 +174,7 @@ def start_until_one_has_finished(cli, out, *arguments, **options):
     return process
 
 
+@pytest.mark.heavy
 def test_ctrl_c_keeps_what_has_finished(cli, tasks, runtime, tmp_path):
     out = tmp_path / "rollouts"
     flags = ["--attempts", 10_000, "--runtime", runtime]

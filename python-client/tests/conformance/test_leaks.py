@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from harness import ROOT, eventually, records
 from harness.host import Footprint, Spinner, alive, frozen_slot, kill
 from rollfarm import Limits, Task
@@ -29,6 +31,7 @@ def busy_episode(server, runtime):
     return episode
 
 
+@pytest.mark.heavy
 def test_the_episodes_of_a_killed_client_end_with_their_lease(serve, runtime):
     server = serve({"farm": {"lease": "3s"}, "worker": {"runtimes": [runtime]}})
     tests = ROOT / "python-client/tests"

@@ -78,6 +78,7 @@ def test_dpkg_installs_a_package(debian, tmp_path):
     assert result.stdout == b"hello\n", result.text
 
 
+@pytest.mark.heavy
 def test_pip_installs_a_wheel(debian, tmp_path):
     built = wheel(tmp_path)
     debian.write(built.name, built.read_bytes())

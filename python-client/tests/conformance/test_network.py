@@ -169,6 +169,7 @@ def test_the_set_up_forks_and_the_verifier_have_the_network_too(listing, site, r
     assert outcome.reward == 1, outcome
 
 
+@pytest.mark.heavy
 def test_pip_apt_and_git_work_through_the_proxy(listing, site, runtime, debian_image, tmp_path):
     def run(script):
         subprocess.run(["sh", "-ec", script], cwd=tmp_path, check=True, capture_output=True)

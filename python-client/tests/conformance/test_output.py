@@ -64,6 +64,7 @@ def test_endless_output_is_cut_and_timed_out(farm, runtime, run):
     assert kept.startswith(b"head\ny\n") and len(kept) == 100_000
 
 
+@pytest.mark.heavy
 def test_much_output_takes_little_memory_anywhere(serve, runtime):
     def peak(pid):
         return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024

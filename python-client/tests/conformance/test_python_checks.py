@@ -37,7 +37,7 @@ def failures(farm, table, reward):
     return {o.task_id: o.output[-300:] or o.error for o in farm.grade(pairs) if o.reward != reward}
 
 
-@pytest.mark.many_episodes
+@pytest.mark.heavy
 @pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
 def test_humaneval_scores_all_or_nothing_and_is_recorded_whole(
     cli, humaneval, runtime, tmp_path, agent, reward
@@ -89,17 +89,17 @@ def test_answers_to_each_form_of_row_are_graded(cli, server, runtime, tmp_path):
     assert sorted(found.fetchall()) == sorted((str(t), c, reward) for t, c, reward in given)
 
 
-@pytest.mark.many_episodes
+@pytest.mark.heavy
 def test_no_forged_pass_is_rewarded(farm, runtime):
     assert failures(farm, answers.FORGED, 0) == {}
 
 
-@pytest.mark.many_episodes
+@pytest.mark.heavy
 def test_honest_answers_of_any_type_pass(farm, runtime):
     assert failures(farm, answers.HONEST, 1) == {}
 
 
-@pytest.mark.many_episodes
+@pytest.mark.heavy
 def test_warm_and_cold_interpreters_give_the_same_verdicts(farm, serve, humaneval, runtime):
     pairs = as_pairs({**answers.FORGED, **answers.HONEST})
     for task in load_tasks(humaneval)[::16]:
@@ -191,6 +191,7 @@ for _ in range(300):
     assert verdicts(outcomes) == [("scored", 0, "timeout")]
 
 
+@pytest.mark.heavy
 def test_a_check_that_no_answer_could_pass_is_the_tasks_error(farm, runtime, busybox_image):
     [no_python] = grade(farm, ADD, "    return a + b", image=busybox_image)
     [no_program] = grade(farm, Verifier(cases=SUMS), "print(3)", image=busybox_image)

@@ -38,6 +38,7 @@ def test_text_that_never_comes_is_a_timeout_and_the_program_lives(episode):
     assert terminal.send("a\n", until="a\r\na\r\n").stdout == b"a\r\na\r\n"
 
 
+@pytest.mark.heavy
 def test_output_that_is_read_late_is_all_there(farm, runtime):
     episode = farm.episode(rollfarm.Task("late", limits=rollfarm.Limits(steps=60_000)))
     terminal = episode.terminal(["seq", "-f", "%039g", "60000"])

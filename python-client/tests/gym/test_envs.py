@@ -19,7 +19,7 @@ def same(ours, theirs):
 
 
 @pytest.mark.filterwarnings("ignore:.*(infinity|not having a spec)")
-@pytest.mark.many_episodes
+@pytest.mark.heavy
 def test_gymnasiums_checker_passes(farm, runtime):
     with make("CartPole-v1", farm=farm, runtime=runtime) as env:
         check_env(env)

@@ -42,13 +42,13 @@ def runtime_of(item):
 
 
 def slow_ones(items):
-    """Those marked so. On a costly runtime, also those of many episodes, and later cases."""
+    """Those marked so. On a costly runtime, also those marked heavy, and later cases."""
     begun = set()
     for item in items:
         test = runtime_of(item), item.path, item.originalname
-        many = item.get_closest_marker("many_episodes") or test in begun
+        heavy = item.get_closest_marker("heavy") or test in begun
         costly = runtime_of(item) in COSTLY and "episode_on" not in item.fixturenames
-        if item.get_closest_marker("slow") or (costly and many):
+        if item.get_closest_marker("slow") or (costly and heavy):
             yield item
         begun.add(test)
 

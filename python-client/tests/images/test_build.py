@@ -13,9 +13,7 @@ def built(dockerfile, **options):
     return Task("test", build=build, verifier=Verifier("true"))
 
 
-def test_a_dockerfile_is_built_once_however_many_episodes_and_workers_wait(
-    serve, busybox_image, tmp_path
-):
+def test_a_dockerfile_is_built_once_however_heavy_and_workers_wait(serve, busybox_image, tmp_path):
     (tmp_path / "docker").write_text(
         f'#!/bin/sh\necho "$1" >> {tmp_path}/calls\nexec {shutil.which("docker")} "$@"\n'
     )
