@@ -1,9 +1,11 @@
 //! Refuses a step that is malformed, before it reaches a worker.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 
 use rollfarm_proto::v1::action::Kind;
 use rollfarm_proto::v1::{Action, Download, Read, Upload};
+use serde::de::IgnoredAny;
 
 use crate::config::LONGEST_WAIT;
 
@@ -124,6 +126,15 @@ pub fn text(field: &str, text: &str, max_bytes: usize) -> Checked {
     }
     if text.contains('\0') {
         return Err(format!("{field}: it holds a NUL"));
+    }
+    Ok(())
+}
+
+/// Empty, or JSON. One value that is neither would fail a query over its whole table.
+pub fn json(field: impl Display, text: &str) -> Checked {
+    if !text.is_empty() {
+        serde_json::from_str::<IgnoredAny>(text)
+            .map_err(|error| format!("{field}: it is not JSON: {error}"))?;
     }
     Ok(())
 }

@@ -1,9 +1,8 @@
 //! Refuses an annotation that a trainer could not use.
 
 use rollfarm_proto::v1::Annotation;
-use serde::de::IgnoredAny;
 
-use super::action::text;
+use super::action::{json, text};
 
 const MAX_VERSION_BYTES: usize = 256;
 
@@ -33,16 +32,8 @@ fn fields(annotation: &Annotation) -> Result<(), String> {
         if message.role.is_empty() {
             return Err(format!("messages[{index}].role: it is empty"));
         }
-        json(&message.extra).map_err(|problem| format!("messages[{index}].extra: {problem}"))?;
+        json(format_args!("messages[{index}].extra"), &message.extra)?;
     }
     text("policy_version", policy_version, MAX_VERSION_BYTES)?;
-    json(metadata).map_err(|problem| format!("metadata: {problem}"))
-}
-
-fn json(text: &str) -> Result<(), String> {
-    if !text.is_empty() {
-        serde_json::from_str::<IgnoredAny>(text)
-            .map_err(|error| format!("it is not JSON: {error}"))?;
-    }
-    Ok(())
+    json("metadata", metadata)
 }

@@ -9,10 +9,9 @@ use prost::Message;
 use rollfarm_proto::v1::open_episode_request::Source;
 use rollfarm_proto::v1::{EpisodeOptions, GradeRequest, Limits, OpenEpisodeRequest, Task};
 use rollfarm_proto::worker::open;
-use serde::de::IgnoredAny;
 use tonic::Status;
 
-use super::action::text;
+use super::action::{json, text};
 use super::{brief, invalid, within_message_limit};
 use crate::config::{Config, MIN_MEMORY};
 use crate::episodes::{Farm, Job, Key, Order};
@@ -98,11 +97,7 @@ fn row(client: &Client, options: &EpisodeOptions) -> Result<EpisodeRow, String> 
             "options.metadata: it takes {size} bytes, and the limit is {MAX_METADATA_BYTES}"
         ));
     }
-    // One value that is not JSON would fail a query over the whole table.
-    if !options.metadata.is_empty() {
-        serde_json::from_str::<IgnoredAny>(&options.metadata)
-            .map_err(|error| format!("options.metadata: it is not JSON: {error}"))?;
-    }
+    json("options.metadata", &options.metadata)?;
     Ok(EpisodeRow {
         run: if options.run.is_empty() { DEFAULT_RUN.into() } else { options.run.clone() },
         client: client.name().into(),

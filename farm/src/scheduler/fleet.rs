@@ -52,9 +52,13 @@ impl Member {
         }
     }
 
+    fn bearable(&self, kind: Kind) -> usize {
+        self.offer.most[kind].min(self.limit[kind])
+    }
+
     fn room(&self, kind: Kind) -> usize {
-        let most = self.offer.most[kind].min(self.limit[kind]);
-        if self.connected && !self.draining { most.saturating_sub(self.used[kind]) } else { 0 }
+        let open = self.connected && !self.draining;
+        if open { self.bearable(kind).saturating_sub(self.used[kind]) } else { 0 }
     }
 
     /// Whether it would do, if it had room.
@@ -151,7 +155,7 @@ impl Fleet {
     /// The same, within what their machines can bear just now.
     pub fn bearable(&self, lane: &Lane) -> usize {
         let suitable = self.members.values().filter(|member| member.suits(lane));
-        suitable.map(|member| member.offer.most[lane.kind].min(member.limit[lane.kind])).sum()
+        suitable.map(|member| member.bearable(lane.kind)).sum()
     }
 
     pub fn room(&self, lane: &Lane) -> usize {
