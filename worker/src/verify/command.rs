@@ -38,9 +38,12 @@ pub async fn judge(site: Site<'_>, check: &CommandCheck) -> Result<Score, Stop> 
     match (check.reward(), ran.exit.code) {
         (Reward::File, _) => from_file(site, ran).await,
         (_, 0) => Ok(Score::pass(ran)),
-        (_, KILLED) if limit_met(&ran.exit).is_some() => Ok(Score::fail(ran)),
-        (_, 126 | 127 | KILLED) => {
-            let error = format!("the verifier did not start, or was killed: {}", complaint(&ran));
+        (_, KILLED) => {
+            let error = format!("the verifier was killed: {}", complaint(&ran));
+            no_reward("verifier_failed", error, ran)
+        }
+        (_, 126 | 127) => {
+            let error = format!("the verifier did not start: {}", complaint(&ran));
             Err(Stop::failed("verifier_failed", error, ran))
         }
         _ => Ok(Score::fail(ran)),
