@@ -25,7 +25,8 @@ wait
 ! test -e "/sys/fs/cgroup$cgroup"
 """
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(6 * HOURS)]
+# One process takes them all, so the machine boots once.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(6 * HOURS), pytest.mark.xdist_group("hosts")]
 
 
 @pytest.fixture(scope="module")

@@ -106,11 +106,10 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=list(slow))
     items[:] = [item for item in items if item not in slow]
     skip_differences(items)
-    # One process takes all of a runtime's tests, so its images and templates are made once. So too
-    # for those of the emulated server, which then boots once.
     for item in items:
-        by_runtime = item.path.stem != "test_hosts" and runtime_of(item)
-        item.add_marker(pytest.mark.xdist_group(by_runtime or item.path.stem))
+        # One process takes all of a runtime's tests, so its images and templates are made once.
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(runtime_of(item) or item.path.stem))
         # Beside other tests, Chromium is too slow there for its own and Playwright's time limits.
         if item.path.parent == BROWSER and runtime_of(item) == "gvisor":
             item.add_marker(pytest.mark.alone)
