@@ -29,8 +29,8 @@ def test_each_sample_scores_1_when_solved_and_0_when_not(cli, binary, debian_tar
 @pytest.mark.timeout(3600)
 def test_the_samples_are_sound_on_every_runtime(cli, binary, debian_tar, runtime):
     # Emulated, each attempt at all of them takes minutes.
-    attempts = 1 if runtime == "microvm" else 3
-    check(cli, binary, debian_tar, "--runtime", runtime, "--attempts", attempts)
+    fewer = ["--attempts", 1] if runtime == "microvm" else []
+    check(cli, binary, debian_tar, "--runtime", runtime, *fewer)
 
 
 def test_a_partial_fix_earns_its_named_part(farm):
