@@ -8,7 +8,8 @@ import random
 import shutil
 import socket
 import ssl
-from contextlib import closing
+import subprocess
+from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
 import grpc
@@ -17,6 +18,7 @@ import pytest
 import rollfarm
 from harness import eventually
 from harness.certificates import Authority
+from harness.manual import example
 from harness.processes import Server
 from harness.relay import Relay
 from harness.rpc import OPTIONS, Rpc, refusal
@@ -38,14 +40,18 @@ def stranger(tmp_path_factory):
     return Authority(tmp_path_factory.mktemp("tls") / "theirs")
 
 
+@contextmanager
+def serving(binary, folder, tls):
+    with closing(Server(binary, folder, {"tls": tls}, args=["--no-worker"])) as server:
+        server.url = server.url.replace("http:", "https:")
+        eventually(lambda: server.process.poll() is not None or server.url in server.log())
+        yield server
+
+
 @pytest.fixture(scope="module")
 def secure(binary, state_dir, authority, tmp_path_factory):
     """Its only worker has joined over TLS."""
-    config = {"tls": authority.issue("farm")}
-    folder = tmp_path_factory.mktemp("secure")
-    with closing(Server(binary, folder, config, args=["--no-worker"])) as server:
-        server.url = server.url.replace("http:", "https:")
-        eventually(lambda: server.process.poll() is not None or server.url in server.log())
+    with serving(binary, tmp_path_factory.mktemp("secure"), authority.issue("farm")) as server:
         server.start_worker({**LOCAL, "tls": {"ca_file": authority.file}})
         server.connect(ca_file=authority.file).episode(TASK).close()
         yield server
@@ -140,10 +146,8 @@ def test_a_certificate_for_another_host_is_refused(secure, authority):
 
 
 def test_a_bad_certificate_is_not_dialled_again(binary, secure, authority, stranger, tmp_path):
-    config = {"tls": stranger.issue("other")}
-    other = Server(binary, tmp_path, config, args=["--no-worker"])
-    with closing(other), closing(Relay(secure.url)) as relay:
-        eventually(lambda: other.url.replace("http:", "https:") in other.log())
+    tls = stranger.issue("other")
+    with serving(binary, tmp_path, tls) as other, closing(Relay(secure.url)) as relay:
         url = relay.url.replace("http:", "https:")
         with rollfarm.connect(url, token=secure.token, ca_file=authority.file) as farm:
             relay.lead_to(other.url)
@@ -204,7 +208,30 @@ def test_the_command_line_checks_the_certificate(cli, address, stranger):
     (worker,) = json.loads(cli("status", "--json", env=address).stdout)["workers"]
     assert worker["state"] == "ready"
     refused = cli("status", env={**address, "ROLLFARM_TLS_CA_FILE": stranger.file})
-    assert refused.returncode != 0 and "certificate" in refused.stderr
+    assert refused.returncode != 0 and "ROLLFARM_TLS_CA_FILE" in refused.stderr
+
+
+def self_signed(folder, command):
+    subprocess.run(command, shell=True, cwd=folder, check=True, capture_output=True)
+    return {"cert_file": folder / "tls.crt", "key_file": folder / "tls.key"}
+
+
+def test_the_manuals_certificate_serves_a_worker_and_a_client(binary, tmp_path):
+    tls = self_signed(tmp_path, example("farm.md", "TLS", "sh"))
+    with serving(binary, tmp_path, tls) as server:
+        server.start_worker({**LOCAL, "tls": {"ca_file": tls["cert_file"]}})
+        with server.connect(ca_file=tls["cert_file"]) as farm:
+            assert farm.grade([(TASK, None)])[0].reward == 1
+
+
+def test_an_authoritys_own_certificate_is_refused_with_the_fix(binary, cli, tmp_path):
+    tls = self_signed(tmp_path, example("farm.md", "TLS", "sh").replace("CA:FALSE", "CA:TRUE"))
+    with serving(binary, tmp_path, tls) as server:
+        env = {"ROLLFARM_TOKEN": server.token, "ROLLFARM_TLS_CA_FILE": tls["cert_file"]}
+        refused = cli("status", "--url", server.url, env=env)
+        assert refused.returncode == 1 and refused.stderr.count("CA:FALSE") == 1
+        worker = server.start_worker({**LOCAL, "tls": {"ca_file": tls["cert_file"]}})
+        eventually(lambda: "CA:FALSE" in worker.log())
 
 
 def test_a_worker_that_does_not_trust_the_farm_says_so(secure, stranger):

@@ -62,8 +62,7 @@ impl Connection {
         (hello, unsettled): (Hello, Vec<Command>),
     ) -> Result<Self, Failure> {
         let handshake = async {
-            let channel =
-                farm.connect().await.map_err(|error| Failure::Unreachable(error.into()))?;
+            let channel = farm.connect().await.map_err(Failure::Unreachable)?;
             let client = Client::new(channel, bearer);
             let (outgoing, queue) = unbounded_channel();
             let unsettled = unsettled.into_iter().map(worker_message::Kind::Unsettled);

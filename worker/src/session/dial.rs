@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use hyper_util::rt::TokioIo;
 use tokio::net::UnixStream;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
@@ -55,15 +55,33 @@ impl Address {
         Ok(Self { endpoint, socket: socket.map(PathBuf::from) })
     }
 
-    pub async fn connect(&self) -> Result<Channel, tonic::transport::Error> {
+    pub async fn connect(&self) -> anyhow::Result<Channel> {
         let Some(socket) = self.socket.clone() else {
-            return self.endpoint.connect().await;
+            return self.endpoint.connect().await.map_err(explain);
         };
         let connector = tower::service_fn(move |_| {
             let socket = socket.clone();
             async move { UnixStream::connect(socket).await.map(TokioIo::new) }
         });
-        self.endpoint.connect_with_connector(connector).await
+        self.endpoint.connect_with_connector(connector).await.map_err(explain)
+    }
+}
+
+/// Keeps only the first cause, which tonic's layers repeat, and adds the fix for a certificate.
+fn explain(error: tonic::transport::Error) -> anyhow::Error {
+    let cause = anyhow::Error::from(error).root_cause().to_string();
+    if cause.contains("CaUsedAsEndEntity") {
+        anyhow!(
+            "the farm's certificate is marked as an authority's, as `openssl req -x509` does by \
+             default; make it again with `-addext basicConstraints=critical,CA:FALSE`"
+        )
+    } else if cause.contains("invalid peer certificate") {
+        anyhow!(
+            "{cause}; it must name that host, and be signed by ROLLFARM_TLS_CA_FILE or the \
+             system's roots"
+        )
+    } else {
+        anyhow!(cause)
     }
 }
 
