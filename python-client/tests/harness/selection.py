@@ -111,5 +111,5 @@ def pytest_collection_modifyitems(config, items):
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(runtime_of(item) or item.path.stem))
         # Beside other tests, Chromium is too slow there for its own and Playwright's time limits.
-        if item.path.parent == BROWSER and runtime_of(item) == "gvisor":
+        if item.path.parent == BROWSER and runtime_of(item) in ("gvisor", "microvm"):
             item.add_marker(pytest.mark.alone)
