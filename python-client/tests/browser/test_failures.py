@@ -92,15 +92,18 @@ def test_a_load_that_never_ends_holds_up_one_action(farm, runtime, site):
 
 @pytest.mark.usefixtures("browser_image")
 @pytest.mark.parametrize("page", HOSTILE)
-def test_a_hostile_page_can_be_left_and_earns_no_null_reward(capped_farm, runtime, page):
-    farm, script, task = capped_farm, HOSTILE[page], replace(TASK, limits=Limits(memory="640MiB"))
-    with farm.episode(task) as stays:
-        assert press(stays.browser, script).screenshot
-        assert scored(stays) == ("scored", 0)
-    with farm.episode(task) as leaves:
-        press(leaves.browser, script)
-        assert leaves.browser.goto(GOOD).error == ""
-        assert scored(leaves) == ("scored", 1)
+def test_a_hostile_page_can_be_left_and_earns_no_null_reward(serve, runtime, page):
+    # The largest process is killed. With much less memory, that may be the browser and not the hog.
+    script, task = HOSTILE[page], replace(TASK, limits=Limits(memory="1GiB"))
+    # A shared farm's browsers, started ahead for earlier tests, would use up the outer cap.
+    with serve(capped=True).connect(runtime=runtime) as farm:
+        with farm.episode(task) as stays:
+            assert press(stays.browser, script).screenshot
+            assert scored(stays) == ("scored", 0)
+        with farm.episode(task) as leaves:
+            press(leaves.browser, script)
+            assert leaves.browser.goto(GOOD).error == ""
+            assert scored(leaves) == ("scored", 1)
 
 
 def test_a_page_that_asks_before_it_is_left_is_left(farm, runtime):
