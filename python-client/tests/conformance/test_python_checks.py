@@ -1,5 +1,6 @@
 """Function-style answers and programs: what passes, what does not, and why."""
 
+import gzip
 import json
 
 import duckdb
@@ -16,6 +17,8 @@ ADD = Verifier(
     entry_point="add",
 )
 SUMS = [("1 2\n", "3\n"), ("40 2\n", "42\n")]
+# Time to spare, for emulation.
+AMPLE_SECONDS = 90
 
 
 def grade(farm, verifier, *sources, **fields):
@@ -28,8 +31,10 @@ def verdicts(outcomes):
 
 
 def as_pairs(table):
-    """With time to spare, for emulation."""
-    return [(Task(n, verifier=Verifier(python=t, timeout=90)), a) for n, (t, a) in table.items()]
+    return [
+        (Task(name, verifier=Verifier(python=tests, timeout=AMPLE_SECONDS)), answer)
+        for name, (tests, answer) in table.items()
+    ]
 
 
 def failures(farm, table, reward):
@@ -42,8 +47,10 @@ def failures(farm, table, reward):
 def test_humaneval_scores_all_or_nothing_and_is_recorded_whole(
     cli, humaneval, runtime, tmp_path, agent, reward
 ):
+    rows = map(json.loads, gzip.decompress(humaneval.read_bytes()).splitlines())
+    tasks = write_rows(tmp_path / "tasks.jsonl", [row | {"timeout": AMPLE_SECONDS} for row in rows])
     flags = ["--agent", agent, "--runtime", runtime, "--out", "out", "--json"]
-    ran = cli("run", humaneval, *flags, timeout=None)
+    ran = cli("run", tasks, *flags, timeout=None)
     assert ran.returncode == 0, ran.stdout + ran.stderr
     summary = json.loads(ran.stdout)
     assert (summary["scored"], summary["passed"]) == (164, 164 * reward), summary
