@@ -59,6 +59,9 @@ fn print(report: &Report, out: &mut impl Write) -> io::Result<()> {
 }
 
 fn describe(isolation: &Isolation) -> Vec<String> {
+    if isolation.wasi {
+        return isolation.notes.clone();
+    }
     let users = match (isolation.many_users, isolation.shifted_ids) {
         (true, true) => "sandboxes have users of their own, with ids shifted away from the host's",
         (true, false) => "sandboxes have users of their own, with the host's ids: root is uid 0",

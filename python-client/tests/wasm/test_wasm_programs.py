@@ -152,3 +152,6 @@ def test_doctor_checks_it(cli):
     done = cli("doctor", "--runtime", "wasm", "--json")
     [found] = json.loads(done.stdout)["runtimes"]
     assert found["works"] and [check["error"] for check in found["checks"]] == [None] * 4, found
+    report = cli("doctor", "--runtime", "wasm").stdout
+    assert "itself holds their limits" in report
+    assert "polling" not in report and "`su`" not in report

@@ -35,18 +35,22 @@ pub struct Isolation {
     pub many_users: bool,
     /// Their ids are not the host's own.
     pub shifted_ids: bool,
-    /// `None` if limits are held by polling.
+    /// `None` if limits are held by polling, or by the WebAssembly engine.
     pub cgroup_version: Option<u32>,
+    /// A sandbox runs WASI programs, so it has neither users nor cgroups.
+    #[serde(skip)]
+    pub wasi: bool,
     pub emulated: bool,
     pub notes: Vec<String>,
 }
 
-impl From<Proof> for Isolation {
-    fn from(Proof { abilities, emulated, notes }: Proof) -> Self {
+impl Isolation {
+    fn new(Proof { abilities, emulated, notes }: Proof, wasi: bool) -> Self {
         Self {
             many_users: abilities.many_users,
             shifted_ids: abilities.shifted_ids,
             cgroup_version: Some(abilities.cgroup_version).filter(|version| *version != 0),
+            wasi,
             emulated,
             notes,
         }
@@ -60,16 +64,16 @@ pub async fn examine(config: &Config, thorough: bool) -> anyhow::Result<Report> 
     let mut report = Report { default: None, runtimes: Vec::new() };
     for (name, may_be_default) in pool.candidates() {
         let trial = async {
-            let proof = pool.prove(name).await?;
+            let isolation = Isolation::new(pool.prove(name).await?, pool.runs_wasi(name).await?);
             let checks = match thorough {
-                true if pool.runs_wasi(name).await? => wasi_checks::run(&pool, &store, name).await,
+                true if isolation.wasi => wasi_checks::run(&pool, &store, name).await,
                 true => checks::run(&pool, &store, name, &config.worker.state_dir).await?,
                 false => Vec::new(),
             };
-            Ok::<_, Fault>((proof, checks))
+            Ok::<_, Fault>((isolation, checks))
         };
         let (isolation, error, checks) = match trial.await {
-            Ok((proof, checks)) => (Some(proof.into()), None, checks),
+            Ok((isolation, checks)) => (Some(isolation), None, checks),
             Err(fault) => (None, Some(fault.to_string()), Vec::new()),
         };
         let works = error.is_none() && checks.iter().all(|check| check.error.is_none());
