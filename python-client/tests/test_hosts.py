@@ -106,5 +106,5 @@ def test_the_conformance_suite_passes_on_docker_and_local(machine, debian_tar):
     machine.put(debian_tar, f"/root/.cache/rollfarm-tests/{debian_tar.name}")
     pytest_there = "python", "-m", "pytest", "-p", "no:cacheprovider", "-v", "--timeout=1800"
     suite = "python-client/tests/conformance", "--runtime=docker", "--runtime=local"
-    done = machine.run([*pytest_there, *suite], env=env, timeout=5 * HOURS)
+    done = machine.run([*pytest_there, *suite, "--emulated"], env=env, timeout=5 * HOURS)
     assert done.returncode == 0, done.stdout.splitlines()[-1]

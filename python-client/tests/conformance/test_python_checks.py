@@ -42,15 +42,22 @@ def failures(farm, table, reward):
     return {o.task_id: o.output[-300:] or o.error for o in farm.grade(pairs) if o.reward != reward}
 
 
+@pytest.fixture
+def humaneval_here(humaneval, pytestconfig, tmp_path):
+    """As published, but with a longer limit on an emulated host, where one answer needs it."""
+    if not pytestconfig.option.emulated:
+        return humaneval
+    rows = map(json.loads, gzip.decompress(humaneval.read_bytes()).splitlines())
+    return write_rows(tmp_path / "tasks.jsonl", [row | {"timeout": AMPLE_SECONDS} for row in rows])
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize(("agent", "reward"), [("oracle", 1), ("nop", 0)])
 def test_humaneval_scores_all_or_nothing_and_is_recorded_whole(
-    cli, humaneval, runtime, tmp_path, agent, reward
+    cli, humaneval_here, runtime, tmp_path, agent, reward
 ):
-    rows = map(json.loads, gzip.decompress(humaneval.read_bytes()).splitlines())
-    tasks = write_rows(tmp_path / "tasks.jsonl", [row | {"timeout": AMPLE_SECONDS} for row in rows])
     flags = ["--agent", agent, "--runtime", runtime, "--out", "out", "--json"]
-    ran = cli("run", tasks, *flags, timeout=None)
+    ran = cli("run", humaneval_here, *flags, timeout=None)
     assert ran.returncode == 0, ran.stdout + ran.stderr
     summary = json.loads(ran.stdout)
     assert (summary["scored"], summary["passed"]) == (164, 164 * reward), summary

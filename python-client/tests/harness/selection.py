@@ -31,6 +31,7 @@ def pytest_addoption(parser):
         help="only this runtime; may be repeated",
     )
     parser.addoption("--all", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--emulated", action="store_true", help="this host's processor is emulated")
 
 
 def pytest_generate_tests(metafunc):
