@@ -11,11 +11,9 @@ from pathlib import Path
 import pytest
 
 import rollfarm
-from harness import eventually
+from harness import NOBODY, eventually
 from harness.host import Footprint, docker, kill, processes
 from rollfarm import Limits, Task, Verifier
-
-NOBODY = 65534
 
 
 def test_a_slot_is_a_hardened_container(serve):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[3]
 RUNTIMES = ["docker", "docker-dedicated", "local", "gvisor", "microvm"]
+NOBODY = 65534
 _RESERVED = []
 _MOST_RESERVED = 64
 

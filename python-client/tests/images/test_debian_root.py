@@ -5,9 +5,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from harness import ROOT
-
-NOBODY = 65534
+from harness import NOBODY, ROOT
 
 
 def test_a_user_who_cannot_map_ids_is_told_what_is_missing():

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import eventually, records
+from harness import NOBODY, eventually, records
 from harness.host import alive, monitors, walls
 from harness.kernel import KERNELS, SETTINGS
 from harness.processes import Server
@@ -21,7 +21,6 @@ from rollfarm import Limits, Task, Verifier
 
 pytestmark = pytest.mark.parametrize("runtime", ["microvm"], indirect=True)
 
-NOBODY = 65534
 TASK = Task("test", verifier=Verifier(command="true"))
 # No kernel boots this soon, so these tests are the same on a host that has KVM.
 NO_KVM = {"ROLLFARM_MICROVM_KVM_TIMEOUT": "1ms"}
