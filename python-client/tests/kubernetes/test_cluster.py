@@ -186,10 +186,13 @@ def test_sandboxes_are_inside_the_pods_limits_and_see_none_of_its_secrets(instal
 
         # The host sees no process inside gVisor, only the slot's.
         episode.shell(f"sh -c 'sleep 1000; :' {word} &")
+        job = [] if kind == "gvisor" else eventually(lambda: processes(word))
+        # Processes come and go, so the pod is asked only about those that were there throughout.
+        family = descendants(pid)
         inside = release.cluster.processes(pod)
         slots = [pid for pid, path in inside.items() if "-slot-" in path]
-        assert slots and (kind == "gvisor" or set(eventually(lambda: processes(word))) <= {*slots})
-        assert set(descendants(pid)) <= set(inside)
+        assert slots and set(alive(job)) <= set(slots)
+        assert set(alive(family)) <= set(inside)
         # On version 2 the worker has moved to a leaf of the container's cgroup.
         container = cgroups(pid)["pids"].removesuffix("/rollfarm-worker")
         paths = {path for slot in alive(slots) for path in cgroups(slot).values()}
