@@ -68,7 +68,9 @@ def test_pip_installs_from_git(run, venv):
 
 
 def test_cargo_installs_from_git(run, tmp_path):
-    run("cargo", "install", "--locked", "--git", ROOT.as_uri(), "--root", tmp_path)
+    # With the wheel's features, so that the libraries are not compiled a second time.
+    options = "--locked", "--features", "wasm", "--root", tmp_path
+    run("cargo", "install", "--git", ROOT.as_uri(), *options)
     check_program(run, tmp_path / "bin/rollfarm")
 
 
