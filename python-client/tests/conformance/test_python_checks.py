@@ -43,9 +43,9 @@ def failures(farm, table, reward):
 
 
 @pytest.fixture
-def humaneval_here(humaneval, pytestconfig, tmp_path):
-    """As published, but with a longer limit on an emulated host, where one answer needs it."""
-    if not pytestconfig.option.emulated:
+def humaneval_here(humaneval, runtime, pytestconfig, tmp_path):
+    """As published, but with a longer limit under emulation, where HumanEval/75 needs it."""
+    if runtime != "microvm" and not pytestconfig.option.emulated:
         return humaneval
     rows = map(json.loads, gzip.decompress(humaneval.read_bytes()).splitlines())
     return write_rows(tmp_path / "tasks.jsonl", [row | {"timeout": AMPLE_SECONDS} for row in rows])
