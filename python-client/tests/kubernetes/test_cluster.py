@@ -191,7 +191,9 @@ def test_sandboxes_are_inside_the_pods_limits_and_see_none_of_its_secrets(instal
         family = descendants(pid)
         inside = release.cluster.processes(pod)
         slots = [pid for pid, path in inside.items() if "-slot-" in path]
-        assert slots and set(alive(job)) <= set(slots)
+        running = set(alive(job))
+        assert running or kind == "gvisor"
+        assert slots and running <= set(slots)
         assert set(alive(family)) <= set(inside)
         # On version 2 the worker has moved to a leaf of the container's cgroup.
         container = cgroups(pid)["pids"].removesuffix("/rollfarm-worker")
