@@ -19,6 +19,7 @@ from harness.processes import Cli, Server
 pytest_plugins = [
     "harness.images",
     "harness.kernel",
+    "harness.order",
     "harness.scripts",
     "harness.selection",
     "harness.wasi",

@@ -62,6 +62,17 @@ def test_the_machine_has_linux_6_1_cgroup_v2_apparmor_and_no_network_device(mach
     assert set(machine.check("ls /sys/class/net").split()) <= {"lo", "docker0"}
 
 
+# Not last: a process is handed its next group two tests ahead, which would then wait for this one.
+def test_the_conformance_suite_passes_on_docker_and_local(machine, debian_tar):
+    """`MACHINE_PYTEST_OPTIONS` picks a part of it, such as `-k test_limits`."""
+    env = {"PYTEST_ADDOPTS": os.environ.get("MACHINE_PYTEST_OPTIONS", "")}
+    machine.put(debian_tar, f"/root/.cache/rollfarm-tests/{debian_tar.name}")
+    pytest_there = "python", "-m", "pytest", "-p", "no:cacheprovider", "-v", "--timeout=1800"
+    suite = "python-client/tests/conformance", "--runtime=docker", "--runtime=local"
+    done = machine.run([*pytest_there, *suite, "--emulated"], env=env, timeout=5 * HOURS)
+    assert done.returncode == 0, done.stdout.splitlines()[-1]
+
+
 def test_root_loads_the_profile_and_it_confines_sandboxes(machine):
     machine.run(["apparmor_parser", "--remove", PROFILE])
     assert look_at_a_sandbox(machine, "docker").profile == "rollfarm-slot (enforce)"
@@ -98,13 +109,3 @@ def test_local_works_in_a_service_that_is_not_root(machine, delegate, cgroup_ver
     service = ["systemd-run", "--quiet", "--wait", "--pipe", "--uid=tester"]
     found = isolation(machine, "local", inside=[*service, f"--property=Delegate={delegate}"])
     assert found["cgroup_version"] == cgroup_version
-
-
-def test_the_conformance_suite_passes_on_docker_and_local(machine, debian_tar):
-    """`MACHINE_PYTEST_OPTIONS` picks a part of it, such as `-k test_limits`."""
-    env = {"PYTEST_ADDOPTS": os.environ.get("MACHINE_PYTEST_OPTIONS", "")}
-    machine.put(debian_tar, f"/root/.cache/rollfarm-tests/{debian_tar.name}")
-    pytest_there = "python", "-m", "pytest", "-p", "no:cacheprovider", "-v", "--timeout=1800"
-    suite = "python-client/tests/conformance", "--runtime=docker", "--runtime=local"
-    done = machine.run([*pytest_there, *suite, "--emulated"], env=env, timeout=5 * HOURS)
-    assert done.returncode == 0, done.stdout.splitlines()[-1]
