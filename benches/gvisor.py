@@ -154,10 +154,10 @@ def idle(rig: Rig) -> Benchmark:
 def _load(roots: set[int], skipped: set[int], seconds: float) -> float:
     """The share of a core that these processes and their descendants use, in percent."""
     children: dict[int, list[int]] = {}
-    for stat in Path("/proc").glob("[0-9]*/stat"):
+    for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
-            parent = int(stat.read_text().rpartition(")")[2].split()[1])
-            children.setdefault(parent, []).append(int(stat.parent.name))
+            parent = int((process / "stat").read_text().rpartition(")")[2].split()[1])
+            children.setdefault(parent, []).append(int(process.name))
     pids = list(roots)
     for pid in pids:
         pids += [child for child in children.get(pid, []) if child not in skipped]

@@ -16,14 +16,17 @@ def docker(*args, **options):
     return done.stdout.decode()
 
 
+def of_each(name, folder="/proc"):
+    """Each process's id and its file of this name, without the processes that end meanwhile."""
+    # `Path.glob` would raise `ProcessLookupError` for one of those.
+    for pid in filter(str.isdigit, os.listdir(folder)):
+        with suppress(OSError):
+            yield int(pid), Path(folder, pid, name).read_bytes()
+
+
 def processes(word):
     """The live processes that have `word` as an argument."""
-    pids = []
-    for cmdline in Path("/proc").glob("[0-9]*/cmdline"):
-        with suppress(OSError):
-            if word.encode() in cmdline.read_bytes().split(b"\0"):
-                pids.append(int(cmdline.parent.name))
-    return pids
+    return [pid for pid, cmdline in of_each("cmdline") if word.encode() in cmdline.split(b"\0")]
 
 
 def start_spinner(episode):
@@ -57,20 +60,23 @@ class Spinner:
 
 def is_running(pid):
     with suppress(OSError):
-        for status in Path(f"/proc/{pid}/task").glob("*/stat"):
-            with suppress(OSError):
-                if status.read_text().rpartition(")")[2].split()[0] == "R":
-                    return True
+        threads = of_each("stat", f"/proc/{pid}/task")
+        return any(stat.rpartition(b")")[2].split()[0] == b"R" for _, stat in threads)
     return False
 
 
-def descendants(pid):
+def children_by_parent():
+    """The live children of each process."""
     parents = {}
-    for status in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError):
-            state, parent = status.read_text().rpartition(")")[2].split()[:2]
-            if state != "Z":
-                parents.setdefault(int(parent), []).append(int(status.parent.name))
+    for pid, stat in of_each("stat"):
+        state, parent = stat.rpartition(b")")[2].split()[:2]
+        if state != b"Z":
+            parents.setdefault(int(parent), []).append(pid)
+    return parents
+
+
+def descendants(pid):
+    parents = children_by_parent()
     found = list(parents.get(pid, []))
     for child in found:
         found += parents.get(child, [])

@@ -7,10 +7,10 @@ import select
 import signal
 import subprocess
 from contextlib import closing, suppress
-from pathlib import Path
 
 import rollfarm
 from harness import eventually, reserved_port
+from harness.host import children_by_parent
 from rollfarm._transport.address import Address
 from rollfarm._transport.blocking import BlockingChannel, run
 from rollfarm.v1 import farm_pb2
@@ -161,13 +161,7 @@ class Server(Process):
 
     def worker_pids(self):
         """Of the worker that `serve` started itself."""
-        pids = []
-        for status in Path("/proc").glob("[0-9]*/stat"):
-            with suppress(OSError):
-                state, parent = status.read_text().rpartition(")")[2].split()[:2]
-                if int(parent) == self.pid and state != "Z":
-                    pids.append(int(status.parent.name))
-        return pids
+        return children_by_parent().get(self.pid, [])
 
     def remember_worker(self):
         """Has it ended with the test, even if it outlives the farm."""
