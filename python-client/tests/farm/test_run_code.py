@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import eventually, records
+from harness.host import of_each
 from harness.manual import example, promised
 from harness.pypi import installed
 from harness.rpc import fetch
@@ -63,14 +64,7 @@ def running(rpc):
 
 def sleeps(seconds):
     """Whether some sandbox is in `sleep SECONDS`."""
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{pid}/cmdline", "rb") as file:
-                if file.read() == f"sleep\0{seconds}\0".encode():
-                    return True
-        except OSError:
-            continue
-    return False
+    return any(cmdline == f"sleep\0{seconds}\0".encode() for _, cmdline in of_each("cmdline"))
 
 
 @pytest.fixture
